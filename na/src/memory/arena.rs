@@ -1,0 +1,106 @@
+//! Sealed memory files: the memory behind pools and shared rings.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+use super::Span;
+
+/// A shared mapping of a whole memory file that cannot shrink, so no access to it can fault.
+#[derive(Debug)]
+pub struct Mapping(Span);
+
+impl Mapping {
+    /// Makes a zeroed memory file of a fixed size, which is in no file system, and maps it.
+    pub fn create(name: &str, len: usize) -> io::Result<(Self, OwnedFd)> {
+        let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        fs::ftruncate(&file, len as u64)?;
+        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
+        Ok((Self::open(file.as_fd(), true)?, file))
+    }
+
+    /// Maps a file, which may come from a peer: it is refused unless it is sealed against shrinking.
+    pub fn open(file: BorrowedFd<'_>, writable: bool) -> io::Result<Self> {
+        // A file of huge pages can be sealed too, and still faults when those run out.
+        let ordinary = fs::fstatfs(file)?.f_type as u64 == libc::TMPFS_MAGIC as u64;
+        if !ordinary || !fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK) {
+            return Err(io::Error::other("the shared memory is not a sealed memory file"));
+        }
+        let len = usize::try_from(fs::fstat(file)?.st_size).map_err(io::Error::other)?;
+        let write = if writable { ProtFlags::WRITE } else { ProtFlags::empty() };
+        // SAFETY: the kernel picks the address, so no existing memory changes.
+        let start = unsafe {
+            mm::mmap(std::ptr::null_mut(), len, ProtFlags::READ | write, MapFlags::SHARED, file, 0)?
+        };
+        Ok(Self(Span::new(start.cast(), len)))
+    }
+
+    /// The mapped bytes, which are page-aligned and valid while `self` lives.
+    pub fn span(&self) -> Span {
+        self.0
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `open` mapped, and its span is valid only until now.
+        let _ = unsafe { mm::munmap(self.0.as_ptr().cast(), self.0.len()) };
+    }
+}
+
+/// The memory of a pool. Only this mapping can write it; a peer that gets the file can only read.
+#[derive(Debug)]
+pub struct Arena {
+    id: u64,
+    mapping: Mapping,
+    file: OwnedFd,
+}
+
+impl Arena {
+    /// Makes `len` zeroed bytes. Pages are committed as they are first touched.
+    pub fn new(len: usize) -> io::Result<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let (mapping, file) = Mapping::create("petasos-pool", len)?;
+        fs::fcntl_add_seals(&file, SealFlags::FUTURE_WRITE | SealFlags::SEAL)?;
+        Ok(Self { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), mapping, file })
+    }
+
+    /// A number that no other arena of this process has.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// The bytes, which are valid while `self` lives.
+    pub fn span(&self) -> Span {
+        self.mapping.span()
+    }
+
+    /// The memory file.
+    pub fn file(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn peer_can_read_an_arena_but_not_write_or_shrink_it() {
+        let arena = Arena::new(8192).unwrap();
+        assert_eq!(Mapping::open(arena.file(), false).unwrap().span().len(), 8192);
+        assert!(Mapping::open(arena.file(), true).is_err());
+        assert!(fs::ftruncate(arena.file(), 0).is_err());
+        assert!(rustix::io::pwrite(arena.file(), b"x", 0).is_err());
+    }
+
+    #[test]
+    fn file_that_could_shrink_is_not_mapped() {
+        let file = fs::memfd_create("test", MemfdFlags::ALLOW_SEALING).unwrap();
+        fs::ftruncate(&file, 4096).unwrap();
+        assert!(Mapping::open(file.as_fd(), false).is_err());
+    }
+}

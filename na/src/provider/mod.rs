@@ -1,0 +1,147 @@
+//! What a transport implements, and what the engine offers it.
+//!
+//! A provider moves frames over reliable, ordered connections. It has no threads and no locks: the
+//! engine calls it under its own lock, so no method may block. It never keeps a pointer into the
+//! engine's memory, except through [`Rma`].
+//!
+//! # The life of a connection
+//!
+//! 1. [`Provider::connect`] returns a [`ConnId`], or a peer connects.
+//! 2. [`Sink::up`] reports it, on both sides. A failed attempt reports [`Sink::down`] instead.
+//! 3. Frames flow, until either the provider reports [`Sink::down`] or the engine loses interest.
+//! 4. Either way the engine calls [`Provider::close`], once. Only then may the id be reused.
+
+mod rma;
+mod transports;
+
+use std::os::fd::BorrowedFd;
+
+pub use self::rma::{Access, Direct, Direction, Fence, Grant, OpId, Registration, Rma};
+pub use self::transports::{Reach, Role, Route, Transports};
+pub use crate::addr::{Endpoint, addr_of, endpoints};
+use crate::error::{Error, Result};
+pub use crate::error::{ErrorExt, printable};
+pub use crate::memory::{Arena, Mapping, Span};
+pub use crate::time::Time;
+
+/// The least that [`ConnInfo::max_frame`] may be.
+pub const MIN_FRAME: usize = 4096;
+
+/// How many leading bytes of a frame tell [`Sink::place`] where the rest belongs.
+pub const PLACED_HEAD: usize = 8;
+
+/// A provider's own number for a connection. Keep them small: the engine indexes a vector by them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ConnId(pub usize);
+
+/// What a provider can do. It does not change once the provider is open.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Caps {
+    /// One-sided access, if [`Provider::rma`] offers it.
+    pub direct: Option<Direct>,
+    /// Whether an idle connection is reported down when its peer dies. If not, the engine probes
+    /// idle links from time to time as their number grows.
+    pub reports_death: bool,
+}
+
+/// What a provider knows about a connection that came up.
+#[derive(Clone, Debug)]
+pub struct ConnInfo {
+    /// The longest frame to send, head and body together: at least [`MIN_FRAME`].
+    pub max_frame: usize,
+    /// The other end, for error messages.
+    pub remote: Endpoint,
+    /// The peer's process, if the kernel vouches for it.
+    pub credentials: Option<Credentials>,
+}
+
+/// A process on this host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Credentials {
+    /// Its effective user id.
+    pub uid: u32,
+    /// Its process id, or 0 if it is in another PID namespace.
+    pub pid: u32,
+}
+
+/// A connection cannot take a frame now. The provider calls [`Sink::writable`] once it can.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Full;
+
+/// A transport.
+pub trait Provider: Send {
+    /// What this provider can do.
+    fn caps(&self) -> Caps;
+
+    /// Accepts connections at `at`, and returns the endpoint that peers should use.
+    fn listen(&mut self, at: &Endpoint) -> Result<Endpoint>;
+
+    /// Starts to connect to an endpoint from [`Transports::resolve`]. The engine limits how long
+    /// that may take.
+    fn connect(&mut self, to: &Endpoint, now: Time) -> Result<ConnId>;
+
+    /// Ends a connection at once, and tells the peer if it can. Flushed frames should still arrive
+    /// where that needs no waiting. The sink hears no more of `conn`, except that its one-sided
+    /// operations still complete.
+    fn close(&mut self, conn: ConnId);
+
+    /// Takes the frame made of `head` and then `body`, whole or not at all, and keeps neither
+    /// slice. `head` is never empty. The frame may wait for [`flush`](Self::flush). A broken
+    /// connection swallows frames, and the next poll reports it.
+    fn send(&mut self, conn: ConnId, head: &[u8], body: &[u8]) -> Result<(), Full>;
+
+    /// Puts the frames taken so far on their way.
+    fn flush(&mut self, now: Time);
+
+    /// Whether every frame taken for `conn` would reach the peer even if this process ended now.
+    fn is_drained(&mut self, conn: ConnId) -> bool;
+
+    /// Does a bounded share of work, fairly among connections, and reports to `sink`. Returns
+    /// whether anything moved.
+    fn poll(&mut self, now: Time, sink: &mut dyn Sink) -> bool;
+
+    /// Prepares for sleep, and returns when to poll next if the descriptor stays quiet:
+    /// [`Time::ZERO`] if there is work now, [`Time::NEVER`] if there is no timer. The engine calls
+    /// it again after any other call made during the sleep.
+    fn arm(&mut self, now: Time) -> Time;
+
+    /// The descriptor that becomes readable when an armed provider has work. It is the same one
+    /// throughout the provider's life.
+    fn descriptor(&self) -> Option<BorrowedFd<'_>>;
+
+    /// One-sided access, where [`Caps::direct`] says so.
+    fn rma(&mut self) -> Option<&mut dyn Rma> {
+        None
+    }
+}
+
+/// Where a provider reports during [`Provider::poll`]. Reports that make no sense are dropped.
+pub trait Sink {
+    /// A connection is ready for frames. An id that `connect` did not return is a peer's.
+    fn up(&mut self, conn: ConnId, info: ConnInfo);
+
+    /// A connection failed or ended, after every frame that arrived on it was delivered. The error
+    /// gives the cause and the cure; the engine adds the operation and the peer.
+    fn down(&mut self, conn: ConnId, error: Error);
+
+    /// A connection that was [`Full`] has room.
+    fn writable(&mut self, conn: ConnId);
+
+    /// A whole frame arrived. `frame` must not be memory that the peer can still write.
+    fn frame(&mut self, conn: ConnId, frame: &[u8]);
+
+    /// Optionally, asks where the `len` bytes after a frame's `head` belong, to receive them there.
+    ///
+    /// If the first answer is `None`, deliver the frame whole. Otherwise ask again before each
+    /// write, since the memory may be reclaimed between polls; discard what then has no place; and
+    /// end with [`placed`](Self::placed).
+    fn place(&mut self, conn: ConnId, head: &[u8; PLACED_HEAD], len: usize) -> Option<&mut [u8]>;
+
+    /// The last byte of a frame begun with [`place`](Self::place) arrived.
+    fn placed(&mut self, conn: ConnId, head: &[u8; PLACED_HEAD], len: usize);
+
+    /// An operation begun by [`Rma::start`] no longer touches its local memory. After an error of
+    /// kind `Unsupported` the engine moves the same bytes in messages. A stale, repeated or unknown
+    /// id is counted and dropped.
+    fn completed(&mut self, op: OpId, result: Result<()>);
+}

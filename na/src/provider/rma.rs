@@ -1,0 +1,145 @@
+//! One-sided access, for providers that have it.
+//!
+//! The owner of memory checks a peer's key, range and permission, and only then lends the range:
+//! it sends a [`Grant`], with which the peer reads or writes it. Handles therefore hold nothing
+//! that depends on a provider, and memory is registered only where it is used.
+
+use std::sync::Arc;
+
+use super::ConnId;
+use crate::error::Result;
+use crate::memory::{Arena, Span};
+use crate::table::{RawId, id};
+
+id! {
+    /// The engine's generation-checked name for a one-sided operation.
+    pub OpId
+}
+
+impl OpId {
+    /// An id that the engine never issues, for a wrapper's own operations on its carrier.
+    pub fn private(number: u64) -> Self {
+        Self(RawId { slot: u32::MAX, generation: number })
+    }
+
+    /// The number given to [`private`](Self::private), if this id was made there.
+    pub fn as_private(self) -> Option<u64> {
+        (self.0.slot == u32::MAX).then_some(self.0.generation)
+    }
+}
+
+/// The limits of a provider's one-sided access.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Direct {
+    /// What proves that a peer has let go of lent memory.
+    pub fence: Fence,
+    /// Whether peers may write one-sidedly. That needs [`Fence::Revoke`].
+    pub put: bool,
+    /// The size from which one-sided access beats messages.
+    pub threshold: usize,
+    /// The longest single operation.
+    pub max_len: usize,
+    /// What a GET's remote address and length must be multiples of. The engine needs 1: wrap any
+    /// other provider in chained GET.
+    pub get_alignment: usize,
+}
+
+/// What ends a loan whose borrower does not answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fence {
+    /// [`Rma::recall`] followed by [`Rma::deregister`]: from then on the peer's access fails.
+    Revoke,
+    /// [`Provider::close`](super::Provider::close) of that connection.
+    Close,
+    /// Nothing. Memory on loan when its link ends is quarantined.
+    None,
+}
+
+/// Which way the bytes of a transfer go, seen from the side that starts it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// From the peer's memory: a GET.
+    Pull,
+    /// Into the peer's memory: a PUT.
+    Push,
+}
+
+/// What a registration is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// The source of our own PUTs. The pages may be read-only.
+    LocalRead,
+    /// The local side of our own GETs and PUTs.
+    LocalWrite,
+    /// Peers read it, and must not be able to write it.
+    RemoteRead,
+    /// Peers write it, and must not be able to read it.
+    RemoteWrite,
+}
+
+/// A provider's own number for registered memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Registration(pub usize);
+
+/// What a peer needs to reach a lent range. A borrower must treat it as untrusted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Grant {
+    /// Where the range starts. Adding `n` gives the address of its byte `n`.
+    pub address: u64,
+    /// The provider's key.
+    pub key: u64,
+    /// Whatever else the provider needs.
+    pub extra: u64,
+}
+
+/// One-sided access. A connection has at most 128 loans and 128 operations at a time.
+///
+/// # Safety
+///
+/// An implementation touches, and lets peers touch, only the spans that it is given, only as their
+/// [`Access`] allows, and only until the operation completes, the loan ends as [`Direct::fence`]
+/// says, or the provider is dropped.
+pub unsafe trait Rma {
+    /// Registers `span`. After an error the engine uses messages for that memory.
+    ///
+    /// # Safety
+    ///
+    /// `span` stays valid for `access` until it is deregistered or the provider is dropped.
+    unsafe fn register(&mut self, span: Span, access: Access) -> Result<Registration>;
+
+    /// Ends a registration that has no operation in flight and no loan that was not recalled.
+    fn deregister(&mut self, registration: Registration);
+
+    /// Lends `span`, a part of `registration`, to the peer; `None` sends it in messages instead.
+    /// `arena` is the pool that the span lies in, if any.
+    fn lend(
+        &mut self,
+        conn: ConnId,
+        registration: Registration,
+        span: Span,
+        arena: Option<&Arc<Arena>>,
+    ) -> Option<Grant>;
+
+    /// Ends a loan. Closing a connection ends its loans without this call.
+    fn recall(&mut self, _conn: ConnId, _grant: Grant) {}
+
+    /// Says that a pool is gone, and that none of it will be lent again.
+    fn forget(&mut self, _arena: &Arena) {}
+
+    /// Starts to move bytes between `local`, a part of `registration` that is not empty, and the
+    /// range that the peer lent. It ends with one [`Sink::completed`](super::Sink::completed) in a
+    /// later poll, however it fails, and a push succeeds only once the bytes are in place.
+    ///
+    /// # Safety
+    ///
+    /// Until then `local` stays valid, and nothing else writes it.
+    unsafe fn start(
+        &mut self,
+        conn: ConnId,
+        direction: Direction,
+        registration: Registration,
+        local: Span,
+        remote: Grant,
+        op: OpId,
+    );
+}

@@ -1,0 +1,123 @@
+//! A slab whose ids carry a generation, so that a stale or forged id finds nothing.
+
+use std::fmt;
+use std::hash::Hash;
+
+use slab::Slab;
+
+/// The contents of an id: a slot, and the generation of the value in it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct RawId {
+    pub(crate) slot: u32,
+    // One counter serves the whole table. At 64 bits it never wraps.
+    pub(crate) generation: u64,
+}
+
+impl fmt::Debug for RawId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.slot, self.generation)
+    }
+}
+
+/// A newtype around [`RawId`] that names one table's values.
+pub(crate) trait Id: Copy {
+    fn from_raw(raw: RawId) -> Self;
+    fn raw(self) -> RawId;
+}
+
+macro_rules! id {
+    ($(#[$doc:meta])* $visibility:vis $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        $visibility struct $name($crate::table::RawId);
+
+        impl $crate::table::Id for $name {
+            #[inline]
+            fn from_raw(raw: $crate::table::RawId) -> Self {
+                Self(raw)
+            }
+            #[inline]
+            fn raw(self) -> $crate::table::RawId {
+                self.0
+            }
+        }
+    };
+}
+pub(crate) use id;
+
+pub(crate) struct Table<I, T> {
+    slots: Slab<(I, T)>,
+    generation: u64,
+}
+
+impl<I, T> Default for Table<I, T> {
+    fn default() -> Self {
+        Self { slots: Slab::new(), generation: 0 }
+    }
+}
+
+impl<I: Id, T> Table<I, T> {
+    #[inline]
+    pub fn insert(&mut self, value: T) -> I {
+        self.generation += 1;
+        let entry = self.slots.vacant_entry();
+        let id = I::from_raw(RawId { slot: entry.key() as u32, generation: self.generation });
+        entry.insert((id, value));
+        id
+    }
+
+    #[inline]
+    pub fn get(&self, id: I) -> Option<&T> {
+        let (found, value) = self.slots.get(id.raw().slot as usize)?;
+        (found.raw() == id.raw()).then_some(value)
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, id: I) -> Option<&mut T> {
+        let (found, value) = self.slots.get_mut(id.raw().slot as usize)?;
+        (found.raw() == id.raw()).then_some(value)
+    }
+
+    #[inline]
+    pub fn remove(&mut self, id: I) -> Option<T> {
+        self.get(id)?;
+        Some(self.slots.remove(id.raw().slot as usize).1)
+    }
+
+    /// Whatever is in `slot` now. The caller needs another proof that it is the value meant.
+    pub fn occupant(&self, slot: u32) -> Option<(I, &T)> {
+        self.slots.get(slot as usize).map(|(id, value)| (*id, value))
+    }
+
+    pub fn len(&self) -> usize {
+        self.slots.len()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (I, &T)> {
+        self.slots.iter().map(|(_, (id, value))| (*id, value))
+    }
+
+    pub fn ids(&self) -> Vec<I> {
+        self.iter().map(|(id, _)| id).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    id!(TestId);
+
+    #[test]
+    fn stale_id_does_not_reach_the_slots_next_value() {
+        let mut table = Table::<TestId, &str>::default();
+        let old = table.insert("old");
+        assert_eq!(table.remove(old), Some("old"));
+        let new = table.insert("new");
+        assert_eq!(old.raw().slot, new.raw().slot);
+        assert_eq!(table.get(old), None);
+        assert_eq!(table.get_mut(old), None);
+        assert_eq!(table.remove(old), None);
+        assert_eq!(table.get(new), Some(&"new"));
+    }
+}

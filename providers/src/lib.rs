@@ -1,0 +1,4 @@
+//! The transports of Petasos, and the table from address scheme to provider.
+
+mod host;
+mod poller;
