@@ -1,0 +1,123 @@
+//! `sim://`: a seeded network inside one process, with faults.
+//!
+//! Everything that happens is an event in the queue of the node that it happens to, due at a time
+//! drawn from the seed. The network reads no clock: it knows only the times that engines pass in.
+
+mod faults;
+mod links;
+mod port;
+mod rma;
+mod state;
+
+use std::fmt;
+use std::hash::Hasher;
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use petasos_na::Result;
+use petasos_na::provider::Provider;
+use rustix::event::{EventfdFlags, eventfd};
+
+pub use self::faults::{Fabric, Faults};
+use self::port::Port;
+pub use self::state::NodeId;
+use self::state::State;
+
+pub(crate) const SCHEME: &str = "sim";
+
+/// Joins the process-wide network, which has no delay and no faults, on the real clock.
+pub(crate) fn open() -> Result<Box<dyn Provider>> {
+    static SHARED: LazyLock<Network> = LazyLock::new(|| {
+        let network = Network::new(0);
+        network.set_faults(Faults { delay: Duration::ZERO, ..Faults::default() });
+        network
+    });
+    let doorbell =
+        eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(std::io::Error::from)?;
+    Ok(Box::new(Port::new(SHARED.clone(), SHARED.new_node(), Fabric::default(), Some(doorbell))))
+}
+
+/// A simulated network. Its clones are the same network.
+#[derive(Clone)]
+pub struct Network(Arc<Mutex<State>>);
+
+/// What a simulated network has seen, and what its engines still hold on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Audit {
+    /// A hash of every event so far, with its time.
+    pub history: u64,
+    /// The first breach of the provider interface by an engine.
+    pub violation: Option<&'static str>,
+    /// Ends of links that have not been closed.
+    pub connections: usize,
+    /// Memory that is registered.
+    pub registrations: usize,
+    /// Ranges that are lent.
+    pub loans: usize,
+    /// One-sided operations in flight.
+    pub operations: usize,
+}
+
+impl Network {
+    /// A network with the default [`Faults`], whose every choice follows from `seed`.
+    pub fn new(seed: u64) -> Self {
+        Self(Arc::new(Mutex::new(State::new(seed, Faults::default()))))
+    }
+
+    /// A place for one more engine.
+    pub fn new_node(&self) -> NodeId {
+        NodeId(self.lock().serial())
+    }
+
+    /// The provider of the engine at `node`. It has no descriptor, so it needs a virtual clock.
+    pub fn open(&self, node: NodeId, fabric: Fabric) -> Box<dyn Provider> {
+        Box::new(Port::new(self.clone(), node, fabric, None))
+    }
+
+    /// Changes what goes wrong from now on.
+    pub fn set_faults(&self, faults: Faults) {
+        self.lock().faults = faults;
+    }
+
+    /// Holds back everything between two nodes, silently.
+    pub fn partition(&self, a: NodeId, b: NodeId) {
+        self.lock().partitions.insert((a.min(b), a.max(b)));
+    }
+
+    /// Ends every partition. What they held back arrives, where its link is still there.
+    pub fn heal(&self) {
+        let mut state = self.lock();
+        for (a, b) in std::mem::take(&mut state.partitions) {
+            state.release(a);
+            state.release(b);
+        }
+    }
+
+    /// Breaks the links of `node`, frees its names, and keeps it off the network for good.
+    pub fn kill(&self, node: NodeId) {
+        self.lock().kill(node);
+    }
+
+    /// Takes stock.
+    pub fn audit(&self) -> Audit {
+        let state = self.lock();
+        Audit {
+            history: state.history.finish(),
+            violation: state.violation,
+            connections: state.ends.len(),
+            registrations: state.nodes.values().map(|node| node.registrations.len()).sum(),
+            loans: state.loans.len(),
+            operations: state.nodes.values().map(|node| node.operations.len()).sum(),
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl fmt::Debug for Network {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Network").finish_non_exhaustive()
+    }
+}
