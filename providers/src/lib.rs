@@ -1,5 +1,7 @@
 //! The transports of Petasos, and the table from address scheme to provider.
 
 mod datagram;
+mod gni;
 mod host;
 mod poller;
+pub mod sim;

@@ -1,0 +1,289 @@
+//! Puts a layer on top of a carrier, and forwards whatever the layer leaves alone.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use petasos_na::provider::{
+    Access, Arena, Caps, ConnId, ConnInfo, Direction, Endpoint, Full, Grant, OpId, PLACED_HEAD,
+    Provider, Registration, Rma, Sink, Span, Time,
+};
+use petasos_na::{Error, ErrorKind, Result};
+
+/// The most one-sided operations that a connection may have at a time.
+pub(super) const MAX_OPERATIONS: usize = 128;
+
+/// The arguments of [`Rma::start`].
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Operation {
+    pub conn: ConnId,
+    pub direction: Direction,
+    pub registration: Registration,
+    pub local: Span,
+    pub remote: Grant,
+    pub id: OpId,
+}
+
+impl Operation {
+    /// Hands the operation to a carrier.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Rma::start`].
+    pub unsafe fn start(self, below: &mut dyn Provider) {
+        let Self { conn, direction, registration, local, remote, id } = self;
+        // A carrier without one-sided access has refused the registration that this would need.
+        if let Some(rma) = below.rma() {
+            // SAFETY: the caller's promise.
+            unsafe { rma.start(conn, direction, registration, local, remote, id) }
+        }
+    }
+}
+
+/// The error of an operation whose connection ended under it.
+pub(super) fn closed() -> Error {
+    Error::new(ErrorKind::Disconnected, "the connection closed during the transfer")
+}
+
+/// What a wrapper changes about the carrier `below` it, and about the reports that go to the sink
+/// `above`. Methods are named after those of [`Provider`], [`Rma`] and [`Sink`] that they replace.
+///
+/// # Safety
+///
+/// Together with its carrier, a layer keeps the promises of [`Rma`].
+pub(super) unsafe trait Layer: Send {
+    fn caps(&self, below: Caps) -> Caps {
+        below
+    }
+
+    /// Runs before each poll of the carrier. Returns whether anything moved.
+    fn work(&mut self, _below: &mut dyn Provider, _above: &mut dyn Sink) -> bool {
+        false
+    }
+
+    /// Whether [`work`](Self::work) has something to do.
+    fn has_work(&self) -> bool {
+        false
+    }
+
+    /// Runs after the carrier has closed `conn`.
+    fn closed(&mut self, _conn: ConnId) {}
+
+    fn send(
+        &mut self,
+        below: &mut dyn Provider,
+        conn: ConnId,
+        head: &[u8],
+        body: &[u8],
+    ) -> Result<(), Full> {
+        below.send(conn, head, body)
+    }
+
+    unsafe fn register(
+        &mut self,
+        below: &mut dyn Provider,
+        span: Span,
+        access: Access,
+    ) -> Result<Registration> {
+        // SAFETY: the caller's promise.
+        unsafe { one_sided(below)?.register(span, access) }
+    }
+
+    fn lend(
+        &mut self,
+        below: &mut dyn Provider,
+        conn: ConnId,
+        registration: Registration,
+        span: Span,
+        arena: Option<&Arc<Arena>>,
+    ) -> Option<Grant> {
+        below.rma()?.lend(conn, registration, span, arena)
+    }
+
+    fn recall(&mut self, below: &mut dyn Provider, conn: ConnId, grant: Grant) {
+        if let Some(rma) = below.rma() {
+            rma.recall(conn, grant);
+        }
+    }
+
+    unsafe fn start(&mut self, below: &mut dyn Provider, operation: Operation) {
+        // SAFETY: the caller's promise.
+        unsafe { operation.start(below) }
+    }
+
+    fn up(&mut self, above: &mut dyn Sink, conn: ConnId, info: ConnInfo) {
+        above.up(conn, info);
+    }
+
+    /// Runs before the sink hears that `conn` has room.
+    fn writable(&mut self, _conn: ConnId) {}
+
+    fn frame(&mut self, above: &mut dyn Sink, conn: ConnId, frame: &[u8]) {
+        above.frame(conn, frame);
+    }
+
+    /// Whether the carrier's frames are the sink's, so that the sink can place them.
+    fn passes_frames(&self) -> bool {
+        true
+    }
+
+    fn completed(&mut self, above: &mut dyn Sink, op: OpId, result: Result<()>) {
+        above.completed(op, result);
+    }
+
+    /// The provider made of this layer and `carrier`.
+    fn over(self, carrier: Box<dyn Provider>) -> Box<dyn Provider>
+    where
+        Self: Sized + 'static,
+    {
+        Box::new(Stack { carrier, layer: self })
+    }
+}
+
+/// The carrier's one-sided access, or an error if it has none.
+pub(super) fn one_sided(carrier: &mut dyn Provider) -> Result<&mut dyn Rma> {
+    let none = || Error::new(ErrorKind::Unsupported, "the carrier has no one-sided access");
+    carrier.rma().ok_or_else(none)
+}
+
+struct Stack<L> {
+    // Dropped first, because it may be writing into memory that the layer owns.
+    carrier: Box<dyn Provider>,
+    layer: L,
+}
+
+impl<L: Layer> Provider for Stack<L> {
+    fn caps(&self) -> Caps {
+        self.layer.caps(self.carrier.caps())
+    }
+
+    fn listen(&mut self, at: &Endpoint) -> Result<Endpoint> {
+        self.carrier.listen(at)
+    }
+
+    fn connect(&mut self, to: &Endpoint, now: Time) -> Result<ConnId> {
+        self.carrier.connect(to, now)
+    }
+
+    fn close(&mut self, conn: ConnId) {
+        self.carrier.close(conn);
+        self.layer.closed(conn);
+    }
+
+    fn send(&mut self, conn: ConnId, head: &[u8], body: &[u8]) -> Result<(), Full> {
+        self.layer.send(&mut *self.carrier, conn, head, body)
+    }
+
+    fn flush(&mut self, now: Time) {
+        self.carrier.flush(now);
+    }
+
+    fn is_drained(&mut self, conn: ConnId) -> bool {
+        self.carrier.is_drained(conn)
+    }
+
+    fn poll(&mut self, now: Time, above: &mut dyn Sink) -> bool {
+        let worked = self.layer.has_work() && self.layer.work(&mut *self.carrier, above);
+        if worked {
+            self.carrier.flush(now);
+        }
+        self.carrier.poll(now, &mut Reports { layer: &mut self.layer, above }) || worked
+    }
+
+    fn arm(&mut self, now: Time) -> Time {
+        if self.layer.has_work() { Time::ZERO } else { self.carrier.arm(now) }
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.carrier.descriptor()
+    }
+
+    fn rma(&mut self) -> Option<&mut dyn Rma> {
+        self.caps().direct?;
+        Some(self)
+    }
+}
+
+// SAFETY: every call goes to the layer or the carrier, which together keep these promises.
+unsafe impl<L: Layer> Rma for Stack<L> {
+    unsafe fn register(&mut self, span: Span, access: Access) -> Result<Registration> {
+        // SAFETY: the caller's promise.
+        unsafe { self.layer.register(&mut *self.carrier, span, access) }
+    }
+
+    fn deregister(&mut self, registration: Registration) {
+        if let Some(rma) = self.carrier.rma() {
+            rma.deregister(registration);
+        }
+    }
+
+    fn lend(
+        &mut self,
+        conn: ConnId,
+        registration: Registration,
+        span: Span,
+        arena: Option<&Arc<Arena>>,
+    ) -> Option<Grant> {
+        self.layer.lend(&mut *self.carrier, conn, registration, span, arena)
+    }
+
+    fn recall(&mut self, conn: ConnId, grant: Grant) {
+        self.layer.recall(&mut *self.carrier, conn, grant);
+    }
+
+    fn forget(&mut self, arena: &Arena) {
+        if let Some(rma) = self.carrier.rma() {
+            rma.forget(arena);
+        }
+    }
+
+    unsafe fn start(
+        &mut self,
+        conn: ConnId,
+        direction: Direction,
+        registration: Registration,
+        local: Span,
+        remote: Grant,
+        id: OpId,
+    ) {
+        let operation = Operation { conn, direction, registration, local, remote, id };
+        // SAFETY: the caller's promise.
+        unsafe { self.layer.start(&mut *self.carrier, operation) }
+    }
+}
+
+/// The sink that the carrier sees.
+struct Reports<'a, L> {
+    layer: &'a mut L,
+    above: &'a mut dyn Sink,
+}
+
+impl<L: Layer> Sink for Reports<'_, L> {
+    fn up(&mut self, conn: ConnId, info: ConnInfo) {
+        self.layer.up(self.above, conn, info);
+    }
+
+    fn down(&mut self, conn: ConnId, error: Error) {
+        self.above.down(conn, error);
+    }
+
+    fn writable(&mut self, conn: ConnId) {
+        self.layer.writable(conn);
+        self.above.writable(conn);
+    }
+
+    fn frame(&mut self, conn: ConnId, frame: &[u8]) {
+        self.layer.frame(self.above, conn, frame);
+    }
+
+    fn place(&mut self, conn: ConnId, head: &[u8; PLACED_HEAD], len: usize) -> Option<&mut [u8]> {
+        if self.layer.passes_frames() { self.above.place(conn, head, len) } else { None }
+    }
+
+    fn placed(&mut self, conn: ConnId, head: &[u8; PLACED_HEAD], len: usize) {
+        self.above.placed(conn, head, len);
+    }
+
+    fn completed(&mut self, op: OpId, result: Result<()>) {
+        self.layer.completed(self.above, op, result);
+    }
+}
