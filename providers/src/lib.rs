@@ -5,3 +5,8 @@ mod gni;
 mod host;
 mod poller;
 pub mod sim;
+mod udp;
+
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub use datagram::fuzz::fuzz_datagrams;

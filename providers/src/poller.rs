@@ -17,6 +17,9 @@ pub(crate) struct Poller {
     ready: Vec<Event>,
 }
 
+// SAFETY: an event's data can be a pointer, but here it is always a number.
+unsafe impl Send for Poller {}
+
 impl Poller {
     pub fn new() -> io::Result<Self> {
         Ok(Self { set: epoll::create(CreateFlags::CLOEXEC)?, ready: Vec::with_capacity(BATCH) })

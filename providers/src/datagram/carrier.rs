@@ -29,8 +29,6 @@ pub(crate) enum Arrival<'a> {
     Datagram(&'a [u8]),
     /// A datagram that began with these bytes found no one there. A carrier need not know this.
     Refused(&'a [u8]),
-    /// A datagram that began with these bytes was too long for the path. Nor need it know this.
-    TooLong(&'a [u8]),
 }
 
 /// A network that may lose, repeat and reorder datagrams, but neither damages nor cuts them.
