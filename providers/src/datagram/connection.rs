@@ -115,9 +115,10 @@ impl Connection {
             (_, Body::Reset(reason)) => return Some(self.fail(self.explain(reason), buffers)),
             (State::Connecting { cookie, attempts, due }, Body::Challenge { cookie: asked }) => {
                 // Only the first challenge is answered at once, so that none can start a loop.
-                if std::mem::replace(cookie, asked) == 0 {
+                if *cookie == 0 {
                     (*attempts, *due) = (0, Time::ZERO);
                 }
+                *cookie = asked;
             }
             (State::Connecting { .. }, Body::Accept(theirs)) => {
                 self.remote = packet.from;
