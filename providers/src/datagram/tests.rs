@@ -94,8 +94,8 @@ fn connect_request_1_is_harmless_when_the_receiver_is_at_3() {
 
     requests.into_iter().for_each(|request| testbed.network().launch(request, LATENCY));
     testbed.settle();
-    let answers = testbed.take_log();
-    assert!(answers.iter().all(|sent| matches!(sent.packet().body, Body::Accept(_))));
+    let [answer] = &testbed.take_log()[..] else { panic!("not exactly one answer") };
+    assert!(matches!(answer.packet().body, Body::Accept(_)));
 
     testbed.send(CLIENT, b"three");
     testbed.send(SERVER, b"reply");
