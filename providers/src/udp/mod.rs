@@ -11,7 +11,7 @@ use std::os::fd::BorrowedFd;
 use petasos_na::provider::{Endpoint, Provider, Time};
 use petasos_na::{Error, Result};
 
-use self::socket::{Inbox, Path, Socket};
+pub(crate) use self::socket::{Inbox, Path, Socket};
 use crate::datagram::Reliable;
 use crate::datagram::carrier::{Arrival, Carrier, Datagram, MIN_MTU};
 use crate::host;

@@ -31,13 +31,13 @@ const SLOT_BYTES: usize = 64 << 10;
 
 /// The two ends of a datagram's way.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Path {
+pub(crate) struct Path {
     pub remote: SocketAddr,
     /// On a wildcard socket, the address that the peer wrote to and expects answers from.
     pub local: Option<IpAddr>,
 }
 
-pub(super) struct Socket {
+pub(crate) struct Socket {
     inner: socket2::Socket,
     /// Whether the kernel can cut runs into datagrams.
     segments: bool,
@@ -180,7 +180,7 @@ fn run_len(datagrams: &[Datagram<'_>]) -> usize {
 }
 
 /// Room for one call to receive. Pages that no datagram reaches are never touched.
-pub(super) struct Inbox {
+pub(crate) struct Inbox {
     bytes: Vec<u8>,
     envelopes: Box<[Envelope; RECEIVE_BATCH]>,
 }

@@ -1,0 +1,191 @@
+//! Connections over connected endpoints: one for each peer, made by libfabric's connection manager.
+
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use petasos_na::provider::{self, ConnId, Sink, Time};
+use petasos_na::{Error, ErrorKind, Result};
+use zerocopy::IntoBytes;
+
+use super::ofi::{Endpoint, Errno, Event, EventQueue, Info, Listener};
+use super::port::{Connector, Fabric, OWN_RECEIVES, Path, Port, SEND_QUEUE, State};
+use super::route::Scheme;
+use super::wire::Hello;
+use super::{explain, names};
+use crate::host;
+use crate::poller::{Interest, Poller};
+
+/// How often a busy engine reads the event queue, which takes a system call.
+const EVENT_PAUSE: Duration = Duration::from_micros(200);
+/// The most events that one poll handles.
+const MAX_EVENTS: usize = 16;
+
+pub(super) struct Connected {
+    listeners: Vec<Listener>,
+    events: EventQueue,
+    poller: Poller,
+    next_read: Time,
+}
+
+pub(super) fn open(scheme: Scheme, info: Info) -> Result<Fabric<Connected>> {
+    let mut port = Port::open(scheme, info)?;
+    port.device.shared = Endpoint::shared_receives(&port.device.domain, &port.device.info);
+    start(port)
+}
+
+pub(super) fn start(port: Port) -> Result<Fabric<Connected>> {
+    let device = &port.device;
+    let events = EventQueue::open(device.info.library, &device.domain)
+        .map_err(|errno| explain::call("open an event queue", errno))?;
+    let poller = Poller::new()?;
+    for queue in [&device.completions.queue, &events.queue] {
+        queue.descriptor().map_or(Ok(()), |descriptor| poller.add(descriptor, 0, Interest::IN))?;
+    }
+    port.start(Connected { listeners: Vec::new(), events, poller, next_read: Time::ZERO })
+}
+
+impl Connected {
+    fn endpoint(&self, port: &Port, info: &mut Info) -> Result<Endpoint> {
+        let device = &port.device;
+        let shared = device.shared.as_ref();
+        info.set_queues(SEND_QUEUE, shared.is_none().then_some(OWN_RECEIVES));
+        Endpoint::connected(&device.domain, info, &device.completions, &self.events, shared)
+            .map_err(|errno| explain::locking_call("open an endpoint", errno))
+    }
+
+    fn requested(&mut self, port: &mut Port, listener: usize, mut info: Info, data: &[u8]) {
+        let Some(listener) = self.listeners.iter().find(|known| known.id() == listener) else {
+            return;
+        };
+        let opened =
+            Hello::parse(data).ok_or_else(|| explain::protocol("no greeting")).and_then(|hello| {
+                port.check_room()?;
+                Ok((hello, self.endpoint(port, &mut info)?))
+            });
+        let (theirs, endpoint) = match opened {
+            Ok(opened) => opened,
+            Err(error) => {
+                tracing::warn!(%error, "refused a connection");
+                return listener.reject(info);
+            }
+        };
+        let remote = port.scheme.at(info.destination().map_or("?".into(), |from| from.to_string()));
+        let (conn, ours) = port.add(Path::Own(endpoint), State::Accepting, remote);
+        port.greeted(conn, theirs);
+        let accepted = begin(port, conn, |endpoint| endpoint.accept(ours.as_bytes()));
+        if let Err(error) = accepted {
+            tracing::warn!(%error, "cannot accept a connection");
+        }
+    }
+}
+
+/// Gives a new connection its own receives, if it needs them, and has `handshake` start it.
+fn begin(
+    port: &mut Port,
+    conn: ConnId,
+    handshake: impl FnOnce(&Endpoint) -> Result<(), Errno>,
+) -> Result<()> {
+    let own_receives = if port.device.shared.is_none() { OWN_RECEIVES } else { 0 };
+    let begun = port.add_receives(Some(conn), own_receives).and_then(|()| {
+        let Path::Own(endpoint) = &port.connections[conn.0].path else { return Ok(()) };
+        handshake(endpoint).map_err(explain::unreachable)
+    });
+    begun.inspect_err(|_| port.close(conn))
+}
+
+/// The connection whose endpoint an event names. The name is compared, never followed.
+fn find(port: &Port, object: usize) -> Option<(ConnId, State)> {
+    port.connections.iter().find_map(|(slot, connection)| {
+        let is_named = matches!(&connection.path, Path::Own(endpoint) if endpoint.id() == object);
+        is_named.then_some((ConnId(slot), connection.state))
+    })
+}
+
+/// The server's greeting, if a connection with it can work.
+fn check_answer(data: &[u8], our_mtu: usize) -> Result<Hello> {
+    let hello = Hello::parse(data).ok_or_else(|| explain::protocol("it is no Petasos server"))?;
+    // On RoCE both ends use the MTU of the side that connects, and libfabric cannot lower it.
+    let their_mtu = hello.mtu.get() as usize;
+    if their_mtu == 0 || our_mtu <= their_mtu {
+        return Ok(hello);
+    }
+    let text = format!(
+        "this port's RDMA MTU is {our_mtu} but the server's is {their_mtu}, so long packets would \
+         be lost. Give both interfaces the same MTU, or use verbs+ud://"
+    );
+    Err(Error::new(ErrorKind::Unreachable, text))
+}
+
+impl Connector for Connected {
+    const REPORTS_DEATH: bool = true;
+
+    fn listen(&mut self, port: &mut Port, at: &provider::Endpoint) -> Result<provider::Endpoint> {
+        let failed = |errno| explain::call(format_args!("listen at {at}"), errno);
+        let mut info = port.device.info.duplicate().map_err(failed)?;
+        info.set_source(&names::from_socket(host::numeric(at)?)).map_err(failed)?;
+        let listener = Listener::open(&port.device.domain, &info, &self.events).map_err(failed)?;
+        let bound = names::to_socket(&listener.name().map_err(failed)?);
+        let bound = bound.ok_or_else(|| failed(Errno(libc::EAFNOSUPPORT)))?;
+        self.listeners.push(listener);
+        Ok(port.scheme.at(bound))
+    }
+
+    fn connect(&mut self, port: &mut Port, to: &provider::Endpoint) -> Result<ConnId> {
+        let failed = |errno| explain::call("prepare a connection", errno);
+        let mut info = port.device.info.duplicate().map_err(failed)?;
+        info.set_destination(&names::from_socket(host::numeric(to)?)).map_err(failed)?;
+        let endpoint = self.endpoint(port, &mut info)?;
+        let (conn, ours) = port.add(Path::Own(endpoint), State::Connecting, to.clone());
+        begin(port, conn, |endpoint| endpoint.connect(&info, ours.as_bytes()))?;
+        Ok(conn)
+    }
+
+    fn poll(&mut self, port: &mut Port, sink: &mut dyn Sink) -> bool {
+        if port.now < self.next_read {
+            return false;
+        }
+        for handled in 0..MAX_EVENTS {
+            let Some(event) = self.events.read() else {
+                self.next_read = port.now + EVENT_PAUSE;
+                return handled > 0;
+            };
+            match event {
+                Event::Request { object, info, data } => self.requested(port, object, info, &data),
+                Event::Connected { object, data } => match find(port, object) {
+                    Some((conn, State::Accepting)) => port.establish(conn, sink),
+                    Some((conn, State::Connecting)) => match check_answer(&data, port.mtu()) {
+                        Ok(hello) => {
+                            port.greeted(conn, hello);
+                            port.establish(conn, sink);
+                        }
+                        Err(error) => port.abort(conn, error),
+                    },
+                    _ => {}
+                },
+                Event::Ended { object, errno } => match (find(port, object), errno) {
+                    (Some((conn, State::Connecting)), _) => {
+                        let errno = errno.unwrap_or(Errno(libc::ECONNREFUSED));
+                        port.abort(conn, explain::unreachable(errno));
+                    }
+                    (Some((conn, _)), Some(errno)) => port.fail(conn, explain::disconnected(errno)),
+                    (Some((conn, _)), None) => {
+                        let reason = "the peer closed the connection, or its process ended";
+                        port.fail(conn, explain::disconnected(reason));
+                    }
+                    (None, _) => tracing::debug!(?errno, "an event names no connection"),
+                },
+                Event::Other => {}
+            }
+        }
+        true
+    }
+
+    fn arm(&mut self, port: &Port) -> Time {
+        self.next_read = Time::ZERO;
+        port.device.arm(&self.events.queue, port.now)
+    }
+
+    fn descriptor<'a>(&'a self, _: &'a Port) -> Option<BorrowedFd<'a>> {
+        Some(self.poller.descriptor())
+    }
+}

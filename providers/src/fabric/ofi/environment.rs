@@ -1,0 +1,103 @@
+//! The settings that libfabric takes from the environment and from nowhere else.
+//!
+//! `setenv` may free the array that another thread's `getenv` is walking. So the array is never
+//! changed: while libfabric reads its settings, `environ` points to a longer copy that is never
+//! freed. A concurrent reader sees one whole array or the other, and afterwards the environment is
+//! as it was.
+
+use std::ffi::{CString, c_char};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicPtr, Ordering};
+
+use crate::fabric::{profile, rdma};
+
+unsafe extern "C" {
+    static mut environ: *mut *mut c_char;
+}
+
+/// Our `NAME=value` entries. `getenv` takes the first match, so `forced` ones go before the user's
+/// and `defaults` after.
+pub(super) struct Settings {
+    forced: Vec<usize>,
+    defaults: Vec<usize>,
+    /// The copy made last, which serves again unless the environment has changed.
+    copy: Mutex<&'static [usize]>,
+}
+
+impl Settings {
+    pub fn for_this_host() -> Self {
+        // A cached registration outlives its closing, and is always remotely writable.
+        let forced = ["FI_MR_CACHE_MAX_COUNT=0".to_owned()];
+        let mut defaults = vec![
+            // Its thread would listen on a fixed port of every interface, and we do not ask it.
+            "FI_VERBS_DGRAM_USE_NAME_SERVER=0".to_owned(),
+            // Past this limit a stopped sender could hold many of our receive buffers, not one.
+            format!("FI_OFI_RXM_EAGER_LIMIT={}", profile::STREAM_MESSAGE),
+        ];
+        defaults.extend(rdma::routable_gid().map(|index| format!("FI_VERBS_GID_IDX={index}")));
+        if rdma::is_emulated() {
+            // By default rxm asks for a longer completion queue than Soft-RoCE has.
+            defaults.push("FI_UNIVERSE_SIZE=64".to_owned());
+        }
+        Self::new(forced, defaults)
+    }
+
+    fn new(
+        forced: impl IntoIterator<Item = String>,
+        defaults: impl IntoIterator<Item = String>,
+    ) -> Self {
+        let leak = |entry| CString::new(entry).ok().map(|text| text.into_raw().expose_provenance());
+        Self {
+            forced: forced.into_iter().filter_map(leak).collect(),
+            defaults: defaults.into_iter().filter_map(leak).collect(),
+            copy: Mutex::new(&[]),
+        }
+    }
+
+    /// Runs `work` with the settings in the environment.
+    pub fn during<T>(&self, work: impl FnOnce() -> T) -> T {
+        let mut copy = self.copy.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        // SAFETY: `environ` is an aligned pointer that lives for ever. Whoever changes the
+        // environment must already know that no other thread is reading it.
+        let current = unsafe { AtomicPtr::from_ptr(&raw mut environ) };
+        let original = current.load(Ordering::Acquire);
+        let mut entries = self.forced.clone();
+        if !original.is_null() {
+            // SAFETY: the array ends with a null pointer, and the walk stops there.
+            let theirs = (0..).map(|index| unsafe { *original.add(index) }.expose_provenance());
+            entries.extend(theirs.take_while(|&entry| entry != 0));
+        }
+        entries.extend(&self.defaults);
+        entries.push(0);
+        if **copy != *entries {
+            *copy = entries.leak();
+        }
+        let ours = copy.as_ptr().cast_mut().cast();
+        current.store(ours, Ordering::Release);
+        let result = work();
+        // If a library called `setenv` meanwhile, its array stays: it holds what it wanted to set.
+        let _ = current.compare_exchange(ours, original, Ordering::AcqRel, Ordering::Acquire);
+        result
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::env::var;
+
+    use super::*;
+    use crate::fabric::tests::alone;
+
+    #[test]
+    fn settings_last_only_for_the_work_and_defaults_yield_to_the_user() {
+        if !alone(&[("TAKEN", "user"), ("OVERRULED", "user")]) {
+            return;
+        }
+        let entries =
+            |list: &[&str]| list.iter().map(|entry| entry.to_string()).collect::<Vec<_>>();
+        let settings = Settings::new(entries(&["OVERRULED=us"]), entries(&["TAKEN=us", "FREE=us"]));
+        let read = || ["OVERRULED", "TAKEN", "FREE"].map(|name| var(name).unwrap_or_default());
+        assert_eq!(settings.during(read), ["us", "user", "us"]);
+        assert_eq!(read(), ["user", "user", ""]);
+    }
+}

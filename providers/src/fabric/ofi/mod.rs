@@ -1,0 +1,18 @@
+//! libfabric, loaded at run time, behind a small safe layer.
+//!
+//! Objects close when dropped, and keep their parents open until then. Nothing here locks: a domain
+//! and all that hangs from it belong to one provider, which is what `FI_THREAD_DOMAIN` asks for.
+
+pub(super) mod abi;
+mod endpoint;
+mod environment;
+mod info;
+mod library;
+mod object;
+mod queues;
+
+pub(super) use self::endpoint::{Address, AddressVector, Endpoint, Listener, Local, Remote};
+pub(super) use self::info::{Info, Kind, Query};
+pub(super) use self::library::{Errno, Library, Version};
+pub(super) use self::object::{Context, Domain, Region};
+pub(super) use self::queues::{Completion, CompletionQueue, Event, EventQueue, Failure, Queue};

@@ -1,0 +1,167 @@
+//! What all of libfabric's objects share, and the domain with its registered memory.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use petasos_na::provider::Span;
+
+use super::abi::*;
+use super::{Endpoint, Errno, Info};
+
+/// What an operation is posted with, and what its completion hands back: not to be followed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Context(pub *mut c_void);
+
+/// An open object. Its type is known to whoever holds it.
+pub(super) struct Object {
+    raw: NonNull<fid>,
+    /// What must close after it.
+    parents: Vec<Arc<Object>>,
+}
+
+// SAFETY: objects are tied to no thread, and all that share a domain have one owner.
+unsafe impl Send for Object {}
+// SAFETY: as above. The `Arc`s only order the closing.
+unsafe impl Sync for Object {}
+
+impl Object {
+    /// Takes the object that `open` stores through its argument.
+    ///
+    /// # Safety
+    ///
+    /// If `open` succeeds it has stored an open object, which needs none but `parents`.
+    pub unsafe fn open<T>(
+        parents: &[&Arc<Object>],
+        open: impl FnOnce(*mut *mut T) -> c_int,
+    ) -> Result<Self, Errno> {
+        let mut raw = ptr::null_mut();
+        Errno::check(open(&mut raw))?;
+        let raw = NonNull::new(raw).ok_or(Errno::OTHER)?.cast();
+        Ok(Self { raw, parents: parents.iter().copied().cloned().collect() })
+    }
+
+    #[inline]
+    pub fn as_ptr<T>(&self) -> *mut T {
+        self.raw.as_ptr().cast()
+    }
+
+    pub fn bind(&mut self, other: &Arc<Object>, flags: u64) -> Result<(), Errno> {
+        self.parents.push(other.clone());
+        // SAFETY: both are open, and `other` now stays so for as long as `self`.
+        Errno::check(unsafe { (self.operations().bind)(self.as_ptr(), other.as_ptr(), flags) })
+            .map(drop)
+    }
+
+    pub fn enable(&self) -> Result<(), Errno> {
+        // SAFETY: the command takes no argument.
+        unsafe { self.control(FI_ENABLE, ptr::null_mut()) }
+    }
+
+    /// # Safety
+    ///
+    /// `argument` is what `command` takes.
+    pub unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result<(), Errno> {
+        // SAFETY: the caller's promise.
+        Errno::check(unsafe { (self.operations().control)(self.as_ptr(), command, argument) })
+            .map(drop)
+    }
+
+    fn operations(&self) -> &fi_ops {
+        // SAFETY: every open object begins with a `fid`, whose table is complete.
+        unsafe { &*(*self.raw.as_ptr()).ops }
+    }
+}
+
+impl Drop for Object {
+    fn drop(&mut self) {
+        // SAFETY: it is open, and its children, which hold it, have closed.
+        if let Err(errno) = Errno::check(unsafe { (self.operations().close)(self.as_ptr()) }) {
+            tracing::warn!(%errno, "libfabric could not close an object");
+            std::mem::forget(std::mem::take(&mut self.parents));
+        }
+    }
+}
+
+/// A device, or whatever a provider has in its place.
+pub(crate) struct Domain {
+    pub(super) fabric: Arc<Object>,
+    pub(super) object: Arc<Object>,
+}
+
+impl Domain {
+    pub fn open(info: &Info) -> Result<Self, Errno> {
+        let (attributes, none) = (info.general().fabric_attr, ptr::null_mut());
+        // SAFETY: both calls get what `fi_getinfo` returned, and an open parent.
+        unsafe {
+            let fabric = Object::open(&[], |out| (info.library.fabric)(attributes, out, none))?;
+            let fabric = Arc::new(fabric);
+            let raw = fabric.as_ptr::<fid_fabric>();
+            let open = |out| ((*(*raw).ops).domain)(raw, info.as_ptr(), out, none);
+            Ok(Self { object: Arc::new(Object::open(&[&fabric], open)?), fabric })
+        }
+    }
+
+    /// Opens a child with the call that `pick` takes from the domain's table.
+    ///
+    /// # Safety
+    ///
+    /// `attributes` are valid for that call.
+    pub(super) unsafe fn child<A, T>(
+        &self,
+        pick: impl FnOnce(&fi_ops_domain) -> Open<fid_domain, A, T>,
+        attributes: *mut A,
+    ) -> Result<Object, Errno> {
+        let raw = self.object.as_ptr::<fid_domain>();
+        // SAFETY: the domain is open, and the caller vouches for the rest.
+        unsafe {
+            let open = pick(&*(*raw).ops);
+            Object::open(&[&self.object], |out| open(raw, attributes, out, ptr::null_mut()))
+        }
+    }
+
+    /// Registers `span`. `key` counts where the provider picks none, and `endpoint` is given where
+    /// it needs `FI_MR_ENDPOINT`.
+    ///
+    /// # Safety
+    ///
+    /// `span` stays valid for `access` until the region is dropped.
+    pub unsafe fn register(
+        &self,
+        span: Span,
+        access: u64,
+        key: u64,
+        endpoint: Option<&Endpoint>,
+    ) -> Result<Region, Errno> {
+        let raw = self.object.as_ptr::<fid_domain>();
+        let (start, len) = (span.as_ptr().cast(), span.len());
+        // SAFETY: the domain is open, and the caller vouches for the memory.
+        let mut object = unsafe {
+            let register = (*(*raw).mr).reg;
+            Object::open(&[&self.object], |out| {
+                register(raw.cast(), start, len, access, 0, key, 0, out, ptr::null_mut())
+            })?
+        };
+        if let Some(endpoint) = endpoint {
+            object.bind(&endpoint.0, 0)?;
+            object.enable()?;
+        }
+        Ok(Region(object))
+    }
+}
+
+/// Registered memory.
+pub(crate) struct Region(Object);
+
+impl Region {
+    pub fn key(&self) -> Option<u64> {
+        // SAFETY: the object is an open region.
+        Some(unsafe { (*self.0.as_ptr::<fid_mr>()).key }).filter(|&key| key != FI_KEY_NOTAVAIL)
+    }
+
+    #[inline]
+    pub(super) fn descriptor(&self) -> *mut c_void {
+        // SAFETY: the object is an open region.
+        unsafe { (*self.0.as_ptr::<fid_mr>()).mem_desc }
+    }
+}

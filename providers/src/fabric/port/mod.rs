@@ -1,0 +1,406 @@
+//! What connected and unconnected endpoints share: the connections and their [`Provider`].
+
+mod lifecycle;
+mod receiving;
+mod sending;
+mod transfers;
+
+use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
+
+use petasos_na::provider::{self, Caps, ConnId, ConnInfo, Full, OpId, Provider, Rma, Sink, Time};
+use petasos_na::{Error, ErrorKind, Result};
+use slab::Slab;
+
+pub(super) use self::lifecycle::State;
+pub(super) use self::receiving::OWN_RECEIVES;
+use self::transfers::{MAX_TRANSFERS, Registered, Transfer};
+use super::addresses::Peer;
+use super::buffers::Buffer;
+use super::contexts::Contexts;
+use super::device::{Device, MAX_OPERATIONS};
+use super::explain;
+use super::inbox::{Frames, Order};
+use super::ofi::abi::{FI_MR_ENDPOINT, FI_MR_PROV_KEY, FI_PROTO_IWARP, FI_PROTO_RDMA_CM_IB_RC};
+use super::ofi::{Address, Endpoint, Failure, Info};
+use super::outbox::{Outbox, WINDOW};
+use super::profile::Profile;
+use super::route::Scheme;
+use super::wire::{Header, Hello, MAX_CONNECTIONS, MAX_FRAME, MIN_MESSAGE, Ticket};
+
+/// The most operations that one connection has in its send queue.
+pub(super) const SEND_QUEUE: usize = WINDOW + MAX_TRANSFERS;
+
+/// How one kind of endpoint makes connections.
+pub(super) trait Connector: Send {
+    /// See [`Caps::reports_death`].
+    const REPORTS_DEATH: bool;
+
+    fn listen(&mut self, port: &mut Port, at: &provider::Endpoint) -> Result<provider::Endpoint>;
+
+    fn connect(&mut self, port: &mut Port, to: &provider::Endpoint) -> Result<ConnId>;
+
+    /// Handles news of connections, and returns whether there was any.
+    fn poll(&mut self, _port: &mut Port, _sink: &mut dyn Sink) -> bool {
+        false
+    }
+
+    /// Handles a message that belongs to no connection.
+    fn stranger(&mut self, _port: &mut Port, _message: Stranger<'_>, _sink: &mut dyn Sink) {}
+
+    /// As [`Provider::arm`], for its own queue.
+    fn arm(&mut self, _port: &Port) -> Time {
+        Time::NEVER
+    }
+
+    fn descriptor<'a>(&'a self, port: &'a Port) -> Option<BorrowedFd<'a>> {
+        port.device.completions.queue.descriptor()
+    }
+
+    /// The provider is about to be dropped.
+    fn retire(&mut self, _port: &mut Port) {}
+}
+
+/// A message's header, its sender's name and its payload.
+pub(super) type Stranger<'a> = (Header, &'a [u8], &'a [u8]);
+
+/// How a connection's operations reach its peer.
+pub(super) enum Path {
+    Own(Endpoint),
+    Shared(Peer),
+    /// Its own endpoint has closed.
+    Gone,
+}
+
+impl Path {
+    #[inline]
+    fn target<'a>(&'a self, shared: &'a Option<Endpoint>) -> Option<(&'a Endpoint, Address)> {
+        match self {
+            Self::Own(endpoint) => Some((endpoint, Address::NONE)),
+            Self::Shared(peer) => Some((shared.as_ref()?, peer.address)),
+            Self::Gone => None,
+        }
+    }
+}
+
+pub(super) struct Connection {
+    pub path: Path,
+    pub state: State,
+    pub ticket: Ticket,
+    /// The peer's ticket, once it is known.
+    pub theirs: Ticket,
+    pub remote: provider::Endpoint,
+    /// Why it broke, and the value of [`Port::drained`] from which to report that.
+    failure: Option<(Error, u64)>,
+    outbox: Outbox,
+    order: Order,
+    frames: Frames,
+    /// The transfers not yet posted, and how many are in flight.
+    transfers: (VecDeque<Transfer>, usize),
+    /// How many operations the fabric holds.
+    posted: usize,
+    /// The stream bytes of the frame that was refused, until the engine hears of room.
+    refused: Option<usize>,
+    /// Since when the provider has taken nothing.
+    stalled: Option<Time>,
+    /// When it needs attention. Unless that is never, it is in [`Port::agenda`].
+    due: Time,
+}
+
+/// What the fabric holds.
+enum Operation {
+    /// `conn` is given where a connection has a receive queue of its own.
+    Receive {
+        conn: Option<ConnId>,
+        buffer: Buffer,
+    },
+    Send {
+        conn: ConnId,
+        place: u32,
+        len: usize,
+        buffer: Option<Buffer>,
+    },
+    Transfer {
+        conn: ConnId,
+        transfer: Transfer,
+    },
+}
+
+impl Operation {
+    fn conn(&self) -> Option<ConnId> {
+        match self {
+            Self::Receive { conn, .. } => *conn,
+            Self::Send { conn, .. } | Self::Transfer { conn, .. } => Some(*conn),
+        }
+    }
+}
+
+/// The fields are dropped in this order: endpoints close before the memory that they use is freed.
+pub(super) struct Port {
+    pub connections: Slab<Connection>,
+    pub device: Device,
+    regions: Slab<Registered>,
+    operations: Contexts<Operation>,
+    /// Receive buffers that the provider has yet to take.
+    unposted: Vec<(Option<ConnId>, Buffer)>,
+    pub scheme: Scheme,
+    pub profile: Profile,
+    /// What every message begins with: room for the header, and our name if it has to be told.
+    pub lead: Vec<u8>,
+    agenda: Vec<ConnId>,
+    /// Transfers that have ended, until the next poll.
+    finished: Vec<(OpId, Result<()>)>,
+    /// Grows by [`DRAINED`] once every completion that was in the queue has been handled.
+    drained: u64,
+    pub now: Time,
+}
+
+/// Finding the completion queue empty counts this much. A read counts 1, and this many are more
+/// than the queue holds.
+const DRAINED: u64 = 256;
+
+impl Port {
+    pub fn open(scheme: Scheme, info: Info) -> Result<Self> {
+        let profile = Profile::of(&info);
+        if profile.message < MIN_MESSAGE {
+            let text = format!("{scheme} takes no message longer than {} bytes", profile.message);
+            return Err(Error::new(ErrorKind::Unsupported, text));
+        }
+        Ok(Self {
+            connections: Slab::new(),
+            device: Device::open(info, profile.message, 4 * profile.quota)?,
+            regions: Slab::new(),
+            operations: Contexts::new(MAX_OPERATIONS),
+            unposted: Vec::new(),
+            scheme,
+            profile,
+            lead: vec![0; Header::LEN],
+            agenda: Vec::new(),
+            finished: Vec::new(),
+            drained: 0,
+            now: Time::ZERO,
+        })
+    }
+
+    /// Gets ready for traffic, once the connector has opened what all peers share.
+    pub fn start<C: Connector>(mut self, connector: C) -> Result<Fabric<C>> {
+        if self.profile.direct.is_some()
+            && self.device.info.needs(FI_MR_PROV_KEY)
+            && self.device.caches_registrations()?
+        {
+            tracing::warn!(
+                "libfabric was started with its registration cache on, so bulk data goes in \
+                 messages; set FI_MR_CACHE_MAX_COUNT=0"
+            );
+            self.profile.direct = None;
+        }
+        if self.device.shared.is_some() {
+            self.add_receives(None, self.profile.receives)?;
+        }
+        self.device.stock(1)?;
+        Ok(Fabric { connector, port: self })
+    }
+
+    /// Whether another connection may be added.
+    pub fn check_room(&self) -> Result<()> {
+        if self.connections.len() < MAX_CONNECTIONS {
+            return Ok(());
+        }
+        Err(Error::new(ErrorKind::Exhausted, format!("{MAX_CONNECTIONS} connections are open")))
+    }
+
+    /// Adds a connection, and returns it with the greeting for its peer.
+    pub fn add(&mut self, path: Path, state: State, remote: provider::Endpoint) -> (ConnId, Hello) {
+        let conn = ConnId(self.connections.vacant_key());
+        let ticket = Ticket::new(conn);
+        self.connections.insert(Connection {
+            path,
+            state,
+            ticket,
+            theirs: Ticket::default(),
+            remote,
+            failure: None,
+            outbox: Outbox::new(self.profile.message),
+            order: Order::default(),
+            frames: Frames::default(),
+            transfers: (VecDeque::new(), 0),
+            posted: 0,
+            refused: None,
+            stalled: None,
+            due: Time::NEVER,
+        });
+        (conn, Hello::new(ticket, self.profile.message, self.mtu()))
+    }
+
+    pub fn find(&self, ticket: Ticket) -> Option<&Connection> {
+        self.connections.get(ticket.conn().0).filter(|connection| connection.ticket == ticket)
+    }
+
+    /// The MTU that limits connections. InfiniBand finds a path's own, and iWARP runs over TCP.
+    pub fn mtu(&self) -> usize {
+        let info = &self.device.info;
+        let is_rc = info.endpoint().protocol == FI_PROTO_RDMA_CM_IB_RC;
+        info.ethernet_mtu().filter(|_| is_rc).unwrap_or(0)
+    }
+
+    /// Notes what the peer said of itself.
+    pub fn greeted(&mut self, conn: ConnId, hello: Hello) {
+        let connection = &mut self.connections[conn.0];
+        connection.theirs = hello.ticket;
+        connection.outbox.limit = self.profile.message.min(hello.message.get() as usize);
+    }
+
+    /// Reports a connection up, and then what arrived on it meanwhile.
+    pub fn establish(&mut self, conn: ConnId, sink: &mut dyn Sink) {
+        let connection = &mut self.connections[conn.0];
+        connection.state = State::Open;
+        // A frame may span messages, but should leave room in the quota for another.
+        let max_frame = (self.profile.quota / 4 * connection.outbox.limit).min(MAX_FRAME);
+        let max_frame = max_frame.max(provider::MIN_FRAME);
+        sink.up(conn, ConnInfo { max_frame, remote: connection.remote.clone(), credentials: None });
+        self.deliver_held(conn, sink);
+    }
+
+    /// Has a connection looked at by the next flush or poll.
+    #[inline]
+    fn wake(&mut self, conn: ConnId) {
+        if std::mem::replace(&mut self.connections[conn.0].due, Time::ZERO) == Time::NEVER {
+            self.agenda.push(conn);
+        }
+    }
+
+    fn explain(&self, operation: &str, len: usize, failure: &Failure) -> Error {
+        explain::completion(operation, len, failure, self.is_verbs())
+    }
+
+    fn is_verbs(&self) -> bool {
+        matches!(self.device.info.endpoint().protocol, FI_PROTO_RDMA_CM_IB_RC | FI_PROTO_IWARP)
+    }
+
+    /// Ends a send or a transfer.
+    fn finish(&mut self, operation: Operation, outcome: Result<usize, Box<Failure>>) {
+        let Some(conn) = operation.conn() else { return };
+        let connection = &mut self.connections[conn.0];
+        connection.posted -= 1;
+        match operation {
+            Operation::Receive { .. } => {}
+            Operation::Send { place, len, buffer, .. } => {
+                connection.outbox.completed(place, buffer.is_some());
+                buffer.into_iter().for_each(|buffer| self.device.pool.give(buffer));
+                if let Err(failure) = outcome {
+                    self.fail(conn, self.explain("send", len, &failure));
+                }
+            }
+            Operation::Transfer { transfer, .. } => {
+                connection.transfers.1 -= 1;
+                self.end_transfer(conn, &transfer, outcome.err().as_deref());
+            }
+        }
+        self.wake(conn);
+    }
+}
+
+impl Drop for Port {
+    fn drop(&mut self) {
+        // A region that is bound to the endpoint keeps it open, so it cannot wait its turn.
+        if self.device.info.needs(FI_MR_ENDPOINT) {
+            self.regions.clear();
+            self.unposted.clear();
+            for operation in self.operations.iter_mut() {
+                if let Operation::Receive { buffer, .. }
+                | Operation::Send { buffer: Some(buffer), .. } = operation
+                {
+                    buffer.region = None;
+                }
+            }
+        }
+    }
+}
+
+/// The provider: a port, and its way of making connections.
+pub(super) struct Fabric<C: Connector> {
+    connector: C,
+    pub port: Port,
+}
+
+impl<C: Connector> Provider for Fabric<C> {
+    fn caps(&self) -> Caps {
+        Caps { direct: self.port.profile.direct, reports_death: C::REPORTS_DEATH }
+    }
+
+    fn listen(&mut self, at: &provider::Endpoint) -> Result<provider::Endpoint> {
+        self.connector.listen(&mut self.port, at)
+    }
+
+    fn connect(&mut self, to: &provider::Endpoint, now: Time) -> Result<ConnId> {
+        self.port.now = now;
+        self.port.check_room()?;
+        self.connector.connect(&mut self.port, to)
+    }
+
+    fn close(&mut self, conn: ConnId) {
+        self.port.close(conn);
+    }
+
+    fn send(&mut self, conn: ConnId, head: &[u8], body: &[u8]) -> Result<(), Full> {
+        self.port.send(conn, head, body)
+    }
+
+    fn flush(&mut self, now: Time) {
+        self.port.now = now;
+        self.port.flush();
+    }
+
+    fn is_drained(&mut self, conn: ConnId) -> bool {
+        self.port.is_drained(conn)
+    }
+
+    fn poll(&mut self, now: Time, sink: &mut dyn Sink) -> bool {
+        let Self { connector, port } = self;
+        port.now = now;
+        let mut moved = port.device.completions.read();
+        while let Some((context, outcome)) = port.device.completions.pop() {
+            match port.operations.take(context) {
+                Some(Operation::Receive { conn, buffer }) => {
+                    port.received(connector, conn, buffer, outcome, sink);
+                }
+                Some(operation) => port.finish(operation, outcome),
+                None => tracing::debug!(?context, ?outcome, "dropped an unknown completion"),
+            }
+        }
+        port.drained += if moved { 1 } else { DRAINED };
+        port.post_receives();
+        moved |= connector.poll(port, sink);
+        moved |= port.attend(sink);
+        if moved {
+            port.device.last_active = now;
+        }
+        moved
+    }
+
+    fn arm(&mut self, now: Time) -> Time {
+        self.port.now = now;
+        match self.port.next_due() {
+            due if due <= now => Time::ZERO,
+            due => {
+                let device = &self.port.device;
+                due.min(self.connector.arm(&self.port))
+                    .min(device.arm(&device.completions.queue, now))
+            }
+        }
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.connector.descriptor(&self.port)
+    }
+
+    fn rma(&mut self) -> Option<&mut dyn Rma> {
+        self.port.profile.direct.is_some().then_some(&mut self.port)
+    }
+}
+
+impl<C: Connector> Drop for Fabric<C> {
+    fn drop(&mut self) {
+        self.connector.retire(&mut self.port);
+    }
+}

@@ -1,0 +1,159 @@
+//! Keeping receives posted, and handing each message that arrives to its connection.
+
+use petasos_na::Result;
+use petasos_na::provider::{ConnId, Sink};
+
+use super::{Connector, Operation, Path, Port, State};
+use crate::fabric::buffers::Buffer;
+use crate::fabric::explain::{disconnected, protocol};
+use crate::fabric::ofi::{Errno, Failure};
+use crate::fabric::wire::{Header, Hello, Kind};
+
+/// How many receives a connection keeps posted where there is no shared queue.
+pub(in crate::fabric) const OWN_RECEIVES: usize = 4;
+
+impl Port {
+    /// Gives `count` more buffers to a connection's own receive queue, or to the shared one.
+    pub fn add_receives(&mut self, conn: Option<ConnId>, count: usize) -> Result<()> {
+        let buffers = (0..count).map(|_| Ok((conn, self.device.buffer()?)));
+        self.unposted.extend(buffers.collect::<Result<Vec<_>>>()?);
+        self.post_receives();
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn post_receives(&mut self) {
+        while let Some(&(conn, _)) = self.unposted.last() {
+            let endpoint = match conn.map(|conn| &self.connections[conn.0].path) {
+                Some(Path::Own(endpoint)) => Some(endpoint),
+                Some(_) => None,
+                None => self.device.shared.as_ref(),
+            };
+            let outcome = self.operations.post(|context| {
+                let (endpoint, (_, buffer)) =
+                    endpoint.zip(self.unposted.last()).ok_or(Errno::OTHER)?;
+                // SAFETY: the buffer stays with the context.
+                unsafe { endpoint.receive(buffer.whole(), context) }?;
+                let (_, buffer) = self.unposted.pop().ok_or(Errno::OTHER)?;
+                Ok(Operation::Receive { conn, buffer })
+            });
+            match (outcome, conn) {
+                (Ok(()), Some(conn)) => self.connections[conn.0].posted += 1,
+                (Ok(()), None) => {}
+                (Err(Errno::AGAIN), _) | (Err(_), None) => return,
+                (Err(errno), Some(conn)) => {
+                    self.unposted.pop();
+                    self.fail(conn, self.explain("receive", self.profile.message, &errno.into()));
+                }
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn received(
+        &mut self,
+        connector: &mut impl Connector,
+        owner: Option<ConnId>,
+        mut buffer: Buffer,
+        outcome: Result<usize, Box<Failure>>,
+        sink: &mut dyn Sink,
+    ) {
+        if let Some(conn) = owner {
+            self.connections[conn.0].posted -= 1;
+        }
+        match (outcome, owner) {
+            (Ok(len), _) => {
+                // SAFETY: the completion says so.
+                unsafe { buffer.set_received(len) };
+                self.dispatch(connector, owner, buffer.bytes(), sink);
+            }
+            // The event that ended the attempt tells why.
+            (Err(_), Some(conn)) if self.connections[conn.0].state == State::Connecting => return,
+            (Err(failure), Some(conn)) => {
+                return self.fail(conn, self.explain("receive", self.profile.message, &failure));
+            }
+            // Nothing says whose it was. That connection ends by itself, or over the gap.
+            (Err(failure), None) => tracing::debug!(?failure, "a receive failed"),
+        }
+        self.unposted.push((owner, buffer));
+    }
+
+    #[inline]
+    fn dispatch(
+        &mut self,
+        connector: &mut impl Connector,
+        owner: Option<ConnId>,
+        message: &[u8],
+        sink: &mut dyn Sink,
+    ) {
+        let Some((header, name, payload)) = Header::split(message, self.lead.len() - Header::LEN)
+        else {
+            tracing::warn!(len = message.len(), "a fabric message has no header of ours");
+            return owner.into_iter().for_each(|conn| self.fail(conn, protocol("no header")));
+        };
+        let (conn, sequence) = (header.to.conn(), header.sequence.get());
+        let Some(connection) = self.connections.get_mut(conn.0).filter(|it| it.ticket == header.to)
+        else {
+            return connector.stranger(self, (header, name, payload), sink);
+        };
+        let is_ready = match (connection.state, header.kind) {
+            (State::Connecting | State::Open, Kind::Reset) => return self.reset(conn),
+            (State::Open, _) | (State::Connecting, Kind::Accept) => true,
+            (State::Connecting | State::Accepting, _) => false,
+            _ => return,
+        };
+        if is_ready && connection.order.advance(sequence) {
+            self.deliver(conn, header.kind, payload, sink);
+            self.deliver_held(conn, sink);
+        } else if is_ready && matches!(connection.path, Path::Own(_)) {
+            self.abort(conn, protocol("a message was lost or damaged"));
+        } else if let Err(error) = connection.order.hold(sequence, header.kind, payload) {
+            self.abort(conn, error);
+        }
+    }
+
+    #[inline]
+    pub(super) fn deliver_held(&mut self, conn: ConnId, sink: &mut dyn Sink) {
+        while self.connections[conn.0].state == State::Open
+            && let Some((kind, payload)) = self.connections[conn.0].order.pop()
+        {
+            self.deliver(conn, kind, &payload, sink);
+        }
+    }
+
+    /// Acts on a message whose turn it is.
+    #[inline]
+    fn deliver(&mut self, conn: ConnId, kind: Kind, payload: &[u8], sink: &mut dyn Sink) {
+        let connection = &mut self.connections[conn.0];
+        match kind {
+            Kind::Data => {
+                if let Err(error) = connection.frames.feed(conn, payload, sink) {
+                    self.abort(conn, error);
+                }
+            }
+            Kind::Accept
+                if connection.state == State::Connecting
+                    && matches!(connection.path, Path::Shared(_))
+                    && let Some(hello) = Hello::parse(payload) =>
+            {
+                self.greeted(conn, hello);
+                self.establish(conn, sink);
+            }
+            Kind::Close => {
+                connection.theirs = Default::default();
+                self.abort(conn, disconnected("the peer closed the connection"));
+            }
+            _ => self.abort(conn, protocol(format_args!("it sent {kind:?} out of turn"))),
+        }
+    }
+
+    fn reset(&mut self, conn: ConnId) {
+        let connection = &mut self.connections[conn.0];
+        connection.theirs = Default::default();
+        let error = match connection.state {
+            State::Connecting => crate::fabric::explain::unreachable(Errno(libc::ECONNREFUSED)),
+            _ => disconnected("the peer no longer knows the connection; it may have restarted"),
+        };
+        self.fail(conn, error);
+    }
+}

@@ -1,0 +1,171 @@
+//! One-sided access: registering memory, lending it, and posting reads and writes.
+
+use std::sync::Arc;
+
+use petasos_na::provider::{
+    Access, Arena, ConnId, Direction, Grant, OpId, Registration, Rma, Sink, Span,
+};
+use petasos_na::{Error, ErrorKind, Result};
+
+use super::{Operation, Port, State};
+use crate::fabric::explain::disconnected;
+use crate::fabric::ofi::abi::*;
+use crate::fabric::ofi::{Errno, Failure, Local, Region, Remote};
+
+/// The most transfers that one connection has posted.
+pub(super) const MAX_TRANSFERS: usize = 32;
+
+#[derive(Clone, Copy)]
+pub(super) struct Transfer {
+    op: OpId,
+    direction: Direction,
+    registration: Registration,
+    local: Span,
+    remote: Grant,
+}
+
+/// Memory that the engine has registered.
+pub(super) struct Registered {
+    span: Span,
+    access: Access,
+    /// Memory for local use has none, unless the provider needs it.
+    region: Option<Region>,
+}
+
+// SAFETY: a transfer is reported only once the provider has completed it, has never been given it,
+// or has closed its endpoint. A region allows its `Access` alone, since none comes from a cache,
+// and `Profile::direct` claims only the fence that the endpoint's protocol gives.
+unsafe impl Rma for Port {
+    unsafe fn register(&mut self, span: Span, access: Access) -> Result<Registration> {
+        let may_put = self.profile.direct.is_some_and(|direct| direct.put);
+        let (flags, is_local) = match access {
+            Access::LocalRead => (FI_WRITE, true),
+            Access::LocalWrite => (FI_READ | FI_WRITE, true),
+            Access::RemoteRead => (FI_REMOTE_READ, false),
+            Access::RemoteWrite if may_put => (FI_REMOTE_WRITE, false),
+            Access::RemoteWrite => {
+                let text = format!("{} cannot take back memory that peers write", self.scheme);
+                return Err(Error::new(ErrorKind::Unsupported, text));
+            }
+        };
+        let needs_region = !is_local || self.device.info.needs(FI_MR_LOCAL);
+        // SAFETY: the caller's promise.
+        let region =
+            needs_region.then(|| unsafe { self.device.register(span, flags) }).transpose()?;
+        Ok(Registration(self.regions.insert(Registered { span, access, region })))
+    }
+
+    fn deregister(&mut self, registration: Registration) {
+        self.regions.try_remove(registration.0);
+    }
+
+    fn lend(
+        &mut self,
+        _: ConnId,
+        registration: Registration,
+        span: Span,
+        _: Option<&Arc<Arena>>,
+    ) -> Option<Grant> {
+        let registered = self.regions.get(registration.0)?;
+        let offset = registered.span.offset_of(span)?;
+        let by_address = self.device.info.needs(FI_MR_VIRT_ADDR);
+        let address = if by_address { span.as_ptr().addr() } else { offset } as u64;
+        let is_remote = matches!(registered.access, Access::RemoteRead | Access::RemoteWrite);
+        let key = registered.region.as_ref().filter(|_| is_remote)?.key()?;
+        Some(Grant { address, key, extra: 0 })
+    }
+
+    unsafe fn start(
+        &mut self,
+        conn: ConnId,
+        direction: Direction,
+        registration: Registration,
+        local: Span,
+        remote: Grant,
+        op: OpId,
+    ) {
+        match self.connections.get_mut(conn.0).filter(|connection| connection.state == State::Open)
+        {
+            Some(connection) => {
+                connection.transfers.0.push_back(Transfer {
+                    op,
+                    direction,
+                    registration,
+                    local,
+                    remote,
+                });
+                self.post_transfers(conn);
+                self.wake(conn);
+            }
+            None => self.finished.push((op, Err(disconnected("the connection has ended")))),
+        }
+    }
+}
+
+impl Port {
+    #[inline]
+    pub(super) fn post_transfers(&mut self, conn: ConnId) {
+        while let connection = &mut self.connections[conn.0]
+            && let Some(&transfer) = connection.transfers.0.front()
+            && connection.failure.is_none()
+            && connection.transfers.1 < if self.operations.are_scarce() { 1 } else { MAX_TRANSFERS }
+        {
+            let Transfer { direction, registration, local: span, remote, .. } = transfer;
+            let target = connection.path.target(&self.device.shared);
+            let registered = self.regions.get(registration.0);
+            let outcome = self.operations.post(|context| {
+                let ((endpoint, peer), registered) =
+                    target.zip(registered).ok_or(Errno(libc::EINVAL))?;
+                let local = Local { span, region: registered.region.as_ref() };
+                let remote = Remote { peer, address: remote.address, key: remote.key };
+                // SAFETY: `start` was promised the memory until the transfer is reported.
+                unsafe { endpoint.transfer(direction, local, remote, context) }?;
+                Ok(Operation::Transfer { conn, transfer })
+            });
+            if self.note_stall(conn, outcome) == Err(Errno::AGAIN) {
+                return;
+            }
+            let connection = &mut self.connections[conn.0];
+            connection.transfers.0.pop_front();
+            match outcome {
+                Ok(()) => {
+                    connection.transfers.1 += 1;
+                    connection.posted += 1;
+                }
+                Err(errno) => self.end_transfer(conn, &transfer, Some(&errno.into())),
+            }
+        }
+    }
+
+    /// A failed transfer takes its connection with it, as it does a queue pair.
+    pub(super) fn end_transfer(
+        &mut self,
+        conn: ConnId,
+        transfer: &Transfer,
+        failure: Option<&Failure>,
+    ) {
+        let operation = match transfer.direction {
+            Direction::Pull => "one-sided read",
+            Direction::Push => "one-sided write",
+        };
+        let error = failure.map(|failure| self.explain(operation, transfer.local.len(), failure));
+        if let Some(error) = &error {
+            self.fail(conn, error.clone());
+        }
+        self.finished.push((transfer.op, error.map_or(Ok(()), Err)));
+    }
+
+    /// Ends the transfers that were never posted.
+    pub(super) fn cancel_transfers(&mut self, conn: ConnId) {
+        let waiting = self.connections[conn.0].transfers.0.drain(..);
+        let ended = || Err(disconnected("the connection has ended"));
+        self.finished.extend(waiting.map(|transfer| (transfer.op, ended())));
+    }
+
+    #[inline]
+    pub(super) fn report_transfers(&mut self, sink: &mut dyn Sink) -> bool {
+        let any = !self.finished.is_empty();
+        self.finished.drain(..).for_each(|(op, result)| sink.completed(op, result));
+        any
+    }
+}

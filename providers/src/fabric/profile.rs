@@ -1,0 +1,83 @@
+//! How to drive an endpoint, decided from what libfabric says about it.
+
+use petasos_na::provider::{Direct, Fence};
+
+use super::ofi::abi::*;
+use super::ofi::{Info, Version};
+
+/// The longest message over a kernel stream, where long ones save system calls and lock no memory.
+pub(super) const STREAM_MESSAGE: usize = 256 << 10;
+/// The longest message elsewhere. A device pins its buffers, and longer data goes one-sidedly.
+const DEVICE_MESSAGE: usize = 8 << 10;
+/// The longest message to inject. Beyond it some providers emulate injection with a shared pool.
+const MAX_INJECT: usize = 512;
+/// The longest one-sided operation, so that one does not hold up a connection's messages for long.
+const MAX_TRANSFER: usize = 16 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Profile {
+    /// The size of a buffer, and so of the longest message.
+    pub message: usize,
+    /// How many receives to keep posted for all peers together.
+    pub receives: usize,
+    /// How many send buffers one connection may hold.
+    pub quota: usize,
+    /// The longest message whose buffer is free again once it is posted.
+    pub inject: usize,
+    /// Whether such a message may go without a completion, which costs software two system calls.
+    /// A device would report its errors through that completion, so there it never does.
+    pub silent: bool,
+    pub direct: Option<Direct>,
+}
+
+/// Whether the provider is software over kernel streams.
+pub(super) fn is_stream(info: &Info) -> bool {
+    match info.endpoint().protocol {
+        FI_PROTO_SOCK_TCP | FI_PROTO_XNET | FI_PROTO_RXM_TCP => true,
+        FI_PROTO_RXM => !info.needs(FI_MR_LOCAL),
+        _ => false,
+    }
+}
+
+impl Profile {
+    pub fn of(info: &Info) -> Self {
+        let (endpoint, inject) = (info.endpoint(), info.transmit().inject_size);
+        let (message, receives, quota) = match endpoint.protocol {
+            _ if is_stream(info) => (STREAM_MESSAGE, 64, 8),
+            // Longer messages complete in order across all peers: one that died would stop the rest.
+            FI_PROTO_SHM if inject >= 1024 => (inject.min(DEVICE_MESSAGE), 128, 32),
+            _ => (DEVICE_MESSAGE, 128, 16),
+        };
+        Self {
+            message: message.min(endpoint.max_msg_size),
+            receives: receives.min(info.receive().size),
+            quota,
+            inject: inject.min(MAX_INJECT),
+            silent: is_stream(info),
+            direct: fence(info).map(|fence| Direct {
+                fence,
+                put: fence == Fence::Revoke,
+                threshold: if is_stream(info) { 128 << 10 } else { 16 << 10 },
+                max_len: endpoint.max_msg_size.min(MAX_TRANSFER),
+                get_alignment: 1,
+            }),
+        }
+    }
+}
+
+/// What ends a loan, or `None` where one-sided access is not to be used.
+fn fence(info: &Info) -> Option<Fence> {
+    if info.general().caps & FI_RMA == 0 || info.domain().mr_key_size > size_of::<u64>() {
+        return None;
+    }
+    let is_connected = info.endpoint().r#type == FI_EP_MSG;
+    match info.endpoint().protocol {
+        FI_PROTO_RDMA_CM_IB_RC | FI_PROTO_IWARP => Some(Fence::Revoke),
+        // Closing an endpoint in the middle of a read frees that read twice.
+        FI_PROTO_SOCK_TCP if is_connected && info.provider_version() < Version(1, 18) => None,
+        // A read holds a spin lock of the peer's throughout, and fails without naming its context.
+        FI_PROTO_SHM if info.provider_version() < Version(2, 0) => None,
+        _ if is_connected => Some(Fence::Close),
+        _ => Some(Fence::None),
+    }
+}

@@ -1,0 +1,246 @@
+//! From an address to one of libfabric's offers.
+
+use std::fmt::{self, Display};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use petasos_na::provider::{Endpoint, Reach, Role, Route};
+use petasos_na::{Error, ErrorKind, Result};
+
+use super::ofi::abi::{FI_PROTO_IB_UD, FI_PROTO_SHM};
+use super::ofi::{Info, Kind, Library, Query};
+use super::{FabricConfig, profile};
+use crate::host;
+
+/// What verbs adds to a device's name to make that of its datagram domain.
+const DATAGRAM_SUFFIX: &str = "-dgram";
+
+/// A provider of libfabric's and a kind of endpoint.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Scheme {
+    provider: String,
+    pub kind: Kind,
+}
+
+impl Scheme {
+    fn parse(text: &str) -> Option<Self> {
+        let (provider, kind) = match text {
+            "verbs+rc" | "ofi+verbs" => ("verbs", Kind::Connected),
+            "verbs+ud" => ("verbs", Kind::Datagram),
+            _ => match text.strip_prefix("ofi+")?.split_once('+') {
+                Some((provider, "msg")) => (provider, Kind::Connected),
+                Some(_) => return None,
+                None => (&text["ofi+".len()..], Kind::Unconnected),
+            },
+        };
+        (!provider.is_empty()).then(|| Self { provider: provider.to_owned(), kind })
+    }
+
+    /// The scheme that asks for the provider that libfabric calls `name`, if there is one.
+    pub fn offered(name: &str, kind: Kind) -> Option<Self> {
+        let core = name.split(';').next()?;
+        // `ofi+verbs` is taken, so reliable datagrams over verbs go by their full name.
+        let provider = if core == "verbs" { name } else { core };
+        let scheme = Self { provider: provider.to_owned(), kind };
+        Self::parse(&scheme.to_string()).filter(|parsed| *parsed == scheme)
+    }
+
+    pub fn at(&self, location: impl Display) -> Endpoint {
+        Endpoint::new(self.to_string(), location)
+    }
+
+    /// libfabric's offers, narrowed by the settings and by `narrow`. There is at least one.
+    fn offers(
+        &self,
+        config: &FabricConfig,
+        narrow: impl FnOnce(&mut Query<'_>),
+    ) -> Result<Vec<Info>> {
+        let library = Library::get().map_err(|error| error.context(format_args!("{self}://")))?;
+        let auth_key = config.auth_key()?;
+        let suffix = if self.kind == Kind::Datagram { DATAGRAM_SUFFIX } else { "" };
+        let domain = config.domain.as_ref().map(|domain| format!("{domain}{suffix}"));
+        let any = Query::new(&self.provider, self.kind);
+        let mut query = Query { domain: domain.as_deref(), auth_key: &auth_key, ..any };
+        narrow(&mut query);
+        let mut found = query.run(library).unwrap_or_default();
+        // Some providers overlook the domain in the hints.
+        found.retain(|info| domain.as_ref().is_none_or(|domain| *domain == info.domain_name()));
+        if !found.is_empty() {
+            return Ok(found);
+        }
+        let mut domains: Vec<_> = any.run(library).iter().flatten().map(domain_of).collect();
+        domains.sort();
+        domains.dedup();
+        let Self { provider, .. } = self;
+        if domains.is_empty() {
+            let text = format!(
+                "libfabric {} has no \"{provider}\" provider that serves {self}:// on this host; \
+                 run \"petasos doctor\" to see its providers and the devices",
+                library.version
+            );
+            return Err(Error::new(ErrorKind::Unsupported, text));
+        }
+        let (kind, wanted) = match (query.source, query.destination) {
+            (Some(at), _) => (ErrorKind::InvalidInput, format!("has the address {}", at.ip())),
+            (_, Some(to)) => (ErrorKind::Unreachable, format!("reaches {}", to.ip())),
+            _ => (ErrorKind::InvalidInput, "fits the fabric's domain and auth_key".to_owned()),
+        };
+        let (named, domains) = (config.domain.as_ref(), domains.join(", "));
+        let named = named.map(|name| format!(" named \"{name}\"")).unwrap_or_default();
+        Err(Error::new(kind, format!("no {self} domain{named} {wanted}; this host has {domains}")))
+    }
+}
+
+impl Display for Scheme {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.provider.as_str(), self.kind) {
+            ("verbs", Kind::Connected) => f.write_str("verbs+rc"),
+            ("verbs", Kind::Datagram) => f.write_str("verbs+ud"),
+            (provider, Kind::Connected) => write!(f, "ofi+{provider}+msg"),
+            (provider, _) => write!(f, "ofi+{provider}"),
+        }
+    }
+}
+
+/// The name of an offer's domain, as [`FabricConfig::domain`] takes it.
+pub(super) fn domain_of(info: &Info) -> String {
+    let name = info.domain_name();
+    let device = name.strip_suffix(DATAGRAM_SUFFIX);
+    device.filter(|_| info.endpoint().protocol == FI_PROTO_IB_UD).unwrap_or(&name).to_owned()
+}
+
+/// Whether `scheme` is one of libfabric's.
+pub(crate) fn handles(scheme: &str) -> bool {
+    Scheme::parse(scheme).is_some()
+}
+
+fn scheme_of(endpoint: &Endpoint) -> Result<Scheme> {
+    Scheme::parse(endpoint.scheme()).ok_or_else(|| {
+        let forms = "verbs+rc, verbs+ud, ofi+PROVIDER or ofi+PROVIDER+msg";
+        Error::new(ErrorKind::Unsupported, format!("the scheme of {endpoint} is none of {forms}"))
+    })
+}
+
+/// The routes for `endpoint`. Each one's instance says where on this host its provider binds.
+pub(crate) fn resolve(
+    endpoint: &Endpoint,
+    role: Role,
+    config: &FabricConfig,
+) -> Result<Vec<Route>> {
+    static LISTENERS: AtomicU64 = AtomicU64::new(0);
+    let scheme = scheme_of(endpoint)?;
+    let offers = scheme.offers(config, |_| {})?;
+    let reach = match offers[0].endpoint().protocol {
+        FI_PROTO_SHM => Reach::Host,
+        _ if profile::is_stream(&offers[0]) => Reach::Stream,
+        _ => Reach::Fabric,
+    };
+    let route = |location: &dyn Display, local: Option<SocketAddr>| {
+        let local = local.map_or("-".to_owned(), |local| local.to_string());
+        let mut instance = format!("{scheme} {local}");
+        // An unconnected endpoint gets its name when it opens, so each listener needs its own.
+        if role == Role::Listen && scheme.kind != Kind::Connected {
+            instance += &format!(" {}", LISTENERS.fetch_add(1, Ordering::Relaxed));
+        }
+        Route { endpoint: scheme.at(location), instance, reach }
+    };
+    // Datagram endpoints have no IP address, but the connected ones of their device do.
+    let (finder, offers) = match scheme.kind {
+        Kind::Datagram => {
+            let finder = Scheme { kind: Kind::Connected, ..scheme.clone() };
+            let offers = finder.offers(config, |_| {})?;
+            (finder, offers)
+        }
+        _ => (scheme.clone(), offers),
+    };
+    if !offers.iter().any(Info::is_ip) {
+        return Ok(vec![route(&endpoint.location(), None)]);
+    }
+    let (mut routes, mut failure) = (Vec::new(), None);
+    for mut address in host::resolve(endpoint, role)? {
+        let local = if role == Role::Listen {
+            let is_bare = endpoint.location().starts_with(':') || endpoint.location().is_empty();
+            if is_bare || address.ip().is_unspecified() {
+                let loopback = is_bare && reach == Reach::Stream;
+                address.set_ip(first_address(&offers, address, loopback).unwrap_or(address.ip()));
+            }
+            let port = if scheme.kind != Kind::Connected { address.port() } else { 0 };
+            let found =
+                finder.offers(config, |query| query.source = Some((address.ip(), 0).into()));
+            found.map(|_| SocketAddr::new(address.ip(), port))
+        } else {
+            // verbs waits here for the neighbour to answer, and so need not under the engine's lock.
+            finder.offers(config, |query| query.destination = Some(address)).and_then(|found| {
+                let offered = found.iter().find_map(Info::source_ip);
+                Ok((offered.map_or_else(|| host::facing(address), Ok)?, 0).into())
+            })
+        };
+        match local {
+            Ok(local) => routes.push(route(&address, Some(local))),
+            Err(error) => failure = failure.or(Some(error)),
+        }
+    }
+    match failure {
+        Some(error) if routes.is_empty() => Err(error),
+        _ => Ok(routes),
+    }
+}
+
+/// The address to listen at when the user named none: of the same family as `like` for choice.
+fn first_address(offers: &[Info], like: SocketAddr, loopback: bool) -> Option<IpAddr> {
+    let usable = |ip: &IpAddr| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+    let addresses = offers.iter().filter_map(Info::source_ip).filter(usable);
+    addresses.min_by_key(|ip| (ip.is_ipv4() != like.is_ipv4(), ip.is_loopback() != loopback))
+}
+
+/// Where on this host a provider binds.
+pub(super) struct Site {
+    pub scheme: Scheme,
+    pub local: Option<SocketAddr>,
+}
+
+impl Site {
+    pub fn of(route: &Route) -> Result<Self> {
+        let local = route.instance.split(' ').nth(1).and_then(|local| local.parse().ok());
+        Ok(Self { scheme: scheme_of(&route.endpoint)?, local })
+    }
+
+    /// libfabric's best offer there.
+    pub fn offer(&self, config: &FabricConfig) -> Result<Info> {
+        if self.scheme.kind != Kind::Datagram {
+            return Ok(self
+                .scheme
+                .offers(config, |query| query.source = self.local)?
+                .swap_remove(0));
+        }
+        let scheme = Scheme { kind: Kind::Connected, ..self.scheme.clone() };
+        let domain = Some(
+            Self { scheme, local: self.local.map(|local| (local.ip(), 0).into()) }
+                .offer(config)?
+                .domain_name(),
+        );
+        Ok(self.scheme.offers(&FabricConfig { domain, ..config.clone() }, |_| {})?.swap_remove(0))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spellings_have_one_canonical_scheme() {
+        for (text, canonical) in [
+            ("ofi+verbs", Some("verbs+rc")),
+            ("ofi+verbs+msg", Some("verbs+rc")),
+            ("verbs+ud", Some("verbs+ud")),
+            ("ofi+verbs;ofi_rxm", Some("ofi+verbs;ofi_rxm")),
+            ("ofi+tcp+msg", Some("ofi+tcp+msg")),
+            ("ofi+cxi", Some("ofi+cxi")),
+            ("ofi+tcp+rdm", None),
+            ("ofi+", None),
+            ("tcp", None),
+        ] {
+            assert_eq!(Scheme::parse(text).map(|scheme| scheme.to_string()).as_deref(), canonical);
+        }
+    }
+}

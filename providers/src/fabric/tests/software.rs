@@ -1,0 +1,140 @@
+//! Tests on libfabric's software providers, which every host can run.
+
+use super::*;
+
+const TCP: &str = "ofi+tcp://127.0.0.1:0";
+const TCP_MSG: &str = "ofi+tcp+msg://127.0.0.1:0";
+const SHM: &str = "ofi+shm://";
+
+fn where_available<const N: usize>(addresses: [&str; N]) -> impl Iterator<Item = &str> {
+    addresses.into_iter().take(if has_library() { N } else { 0 })
+}
+
+#[test]
+fn frames_arrive_whole_and_in_order_before_the_close() {
+    where_available([TCP, TCP_MSG, SHM]).for_each(|at| stream_and_close(&mut connected(at).0));
+}
+
+#[test]
+fn endpoints_work_without_a_shared_receive_queue() {
+    where_available([TCP_MSG]).for_each(stream_without_a_shared_queue);
+}
+
+#[test]
+fn stalled_peers_leave_buffers_for_the_others() {
+    where_available([TCP, TCP_MSG, SHM]).for_each(stalled_peers_starve_no_one);
+}
+
+#[test]
+fn lent_memory_is_read_and_never_offered_for_writing() {
+    for at in where_available([TCP, TCP_MSG, SHM]) {
+        let (mut theirs, mut ours) = (vec![7; 3 << 20], vec![0; 3 << 20]);
+        let (mut sides, _) = connected(at);
+        let Some(direct) = sides[0].provider.caps().direct else {
+            assert!(at != TCP && sides[0].provider.rma().is_none());
+            continue;
+        };
+        let fence = if at == TCP_MSG { Fence::Close } else { Fence::None };
+        assert_eq!((direct.fence, direct.put), (fence, false));
+        let (_, grant) = sides[1].lend(&mut theirs, Access::RemoteRead);
+        transfer(&mut sides, Direction::Pull, &mut ours, grant).unwrap();
+        assert!(ours == theirs);
+        let rma = sides[1].provider.rma().unwrap();
+        // SAFETY: the memory outlives the provider.
+        assert!(unsafe { rma.register(Span::of_mut(&mut theirs), Access::RemoteWrite) }.is_err());
+    }
+}
+
+#[test]
+fn closing_in_the_middle_of_a_read_ends_it_once_and_harms_nothing() {
+    for at in where_available([TCP_MSG]) {
+        let (mut theirs, mut ours) = (vec![7; 16 << 20], vec![0; 16 << 20]);
+        let (mut sides, address) = connected(at);
+        if sides[0].provider.caps().direct.is_none() {
+            return assert!(Library::get().unwrap().version < ofi::Version(1, 18));
+        }
+        let (_, grant) = sides[1].lend(&mut theirs, Access::RemoteRead);
+        let op = sides[0].start(Direction::Pull, &mut ours, grant);
+        // SAFETY: the provider writes the memory only while it is polled.
+        run(&mut sides, |_| unsafe { ours.as_ptr().read_volatile() } == 7);
+        sides[0].provider.close(sides[0].conn());
+        run(&mut sides[..1], |sides| sides[0].log.completed.contains_key(&op));
+        assert_eq!(
+            sides[0].log.completed[&op].as_ref().unwrap_err().kind(),
+            ErrorKind::Disconnected
+        );
+        run(&mut sides, |sides| !sides[1].log.downs.is_empty());
+        sides.iter_mut().for_each(|side| side.log = Log::default());
+        sides[0].provider.connect(&address, Time::now()).unwrap();
+        run(&mut sides, all_up);
+        stream_and_close(&mut sides);
+    }
+}
+
+#[test]
+fn restarted_server_resets_the_old_connection() {
+    for at in where_available([TCP]) {
+        let ([client, server], address) = connected(at);
+        drop(server);
+        let mut sides = [client, Side::server(&address.to_string()).0];
+        run(&mut sides, |sides| {
+            let _ = sides[0].send(b"anyone?");
+            !sides[0].log.downs.is_empty()
+        });
+        assert_eq!(sides[0].log.downs[0].1.kind(), ErrorKind::Disconnected);
+        assert!(sides[1].log.ups.is_empty() && sides[1].log.frames.is_empty());
+    }
+}
+
+#[test]
+fn shm_name_is_taken_until_its_server_is_gone_and_then_serves_again() {
+    for at in where_available([SHM]) {
+        let ([mut client, server], address) = connected(at);
+        let (mut rival, _) = Side::open(&address, Role::Listen).unwrap();
+        assert_eq!(rival.provider.listen(&address).unwrap_err().kind(), ErrorKind::AlreadyExists);
+        drop(server);
+        client.send(b"into the void").unwrap();
+        let refused = client.provider.connect(&address, Time::now()).unwrap_err();
+        assert_eq!(refused.kind(), ErrorKind::Unreachable);
+        rival.provider.listen(&address).unwrap();
+        client.provider.close(client.conn());
+        client.log = Log::default();
+        client.provider.connect(&address, Time::now()).unwrap();
+        let mut sides = [client, rival];
+        run(&mut sides, all_up);
+        stream_and_close(&mut sides);
+    }
+}
+
+#[test]
+fn wrong_provider_domain_or_key_is_an_error_that_names_it() {
+    for at in where_available([TCP]) {
+        let setting = |domain: Option<&str>, key: Option<&str>| FabricConfig {
+            domain: domain.map(Into::into),
+            auth_key: key.map(Into::into),
+        };
+        for (at, config, kind, part) in [
+            (
+                "ofi+absent://",
+                setting(None, None),
+                ErrorKind::Unsupported,
+                "no \"absent\" provider",
+            ),
+            (at, setting(Some("absent0"), None), ErrorKind::InvalidInput, "named \"absent0\""),
+            (at, setting(None, Some("xyz")), ErrorKind::InvalidInput, "hexadecimal"),
+        ] {
+            let error = resolve(&endpoint(at), Role::Listen, &config).unwrap_err();
+            assert!(error.kind() == kind && error.to_string().contains(part), "{error:?}");
+        }
+        let config = setting(Some("lo"), None);
+        open(&resolve(&endpoint(at), Role::Listen, &config).unwrap()[0], &config).unwrap();
+    }
+}
+
+#[test]
+fn report_lists_schemes_that_can_be_opened() {
+    for at in where_available([TCP, TCP_MSG, SHM]) {
+        let providers = fabric_report().unwrap().providers;
+        assert!(providers.iter().any(|provider| provider.scheme == endpoint(at).scheme()));
+    }
+}

@@ -1,0 +1,152 @@
+//! Connections over a reliable-datagram endpoint, which has none of its own.
+//!
+//! `Open` and `Accept` exchange tickets. Every message carries its sender's name, because few
+//! providers can name a stranger; so a restarted peer can answer any of them with `Reset`.
+
+use petasos_na::provider::{ConnId, Endpoint, Sink};
+use petasos_na::{Error, ErrorKind, Result};
+use zerocopy::IntoBytes;
+
+use super::ofi::Info;
+use super::ofi::abi::FI_PROTO_SHM;
+use super::port::{Connector, Fabric, Path, Port, State, Stranger};
+use super::route::Scheme;
+use super::wire::{Header, Hello, Kind};
+use super::{explain, names, shm};
+use crate::host;
+
+/// The most connections that may exist only to tell a stranger `Reset`.
+const MAX_REFUSALS: usize = 64;
+
+/// What the location in an address is.
+enum Naming {
+    Ip,
+    Shm(shm::Names),
+    /// The endpoint's name in hexadecimal.
+    Opaque,
+}
+
+pub(super) struct Unconnected {
+    naming: Naming,
+    name: Vec<u8>,
+    is_listening: bool,
+    refusals: Vec<super::wire::Ticket>,
+}
+
+pub(super) fn open(scheme: Scheme, mut info: Info) -> Result<Fabric<Unconnected>> {
+    let naming = if info.is_ip() {
+        Naming::Ip
+    } else if info.endpoint().protocol == FI_PROTO_SHM {
+        let names = shm::Names::new();
+        info.set_source(&names.own()).map_err(|errno| explain::call("name an endpoint", errno))?;
+        Naming::Shm(names)
+    } else {
+        Naming::Opaque
+    };
+    let mut port = Port::open(scheme, info)?;
+    let name = port.device.open_unconnected()?;
+    port.lead.extend(&name);
+    port.start(Unconnected { naming, name, is_listening: false, refusals: Vec::new() })
+}
+
+impl Unconnected {
+    /// The location of the endpoint called `name`, if that is one that we could send to.
+    fn locate(&self, name: &[u8]) -> Option<String> {
+        if name.len() != self.name.len() {
+            return None;
+        }
+        match &self.naming {
+            Naming::Ip => names::to_socket(name).map(|address| address.to_string()),
+            Naming::Shm(_) => shm::locate(name),
+            Naming::Opaque => Some(names::to_hex(name)),
+        }
+    }
+
+    fn add(&self, port: &mut Port, name: &[u8], state: State) -> Result<(ConnId, Hello)> {
+        port.check_room()?;
+        let (location, addresses) =
+            self.locate(name).zip(port.device.addresses.as_mut()).ok_or_else(|| {
+                Error::new(ErrorKind::Unreachable, "that is no address of a running peer")
+            })?;
+        let peer = addresses.acquire(name).map_err(explain::unreachable)?;
+        Ok(port.add(Path::Shared(peer), state, port.scheme.at(location)))
+    }
+
+    fn refuse(&mut self, port: &mut Port, header: Header, name: &[u8]) {
+        let exists = |ticket: &_| port.find(*ticket).is_some();
+        self.refusals.retain(exists);
+        let is_told =
+            |ticket: &_| port.find(*ticket).is_some_and(|known| known.theirs == header.from);
+        if self.refusals.len() < MAX_REFUSALS
+            && !self.refusals.iter().any(is_told)
+            && let Ok((conn, ours)) = self.add(port, name, State::Broken)
+        {
+            self.refusals.push(ours.ticket);
+            port.connections[conn.0].theirs = header.from;
+            port.close(conn);
+        }
+    }
+}
+
+impl Connector for Unconnected {
+    const REPORTS_DEATH: bool = false;
+
+    fn listen(&mut self, port: &mut Port, at: &Endpoint) -> Result<Endpoint> {
+        let location = match &mut self.naming {
+            Naming::Shm(names) => Some(names.publish(at.location())?),
+            Naming::Opaque if !at.location().is_empty() => None,
+            _ => self.locate(&self.name),
+        };
+        let location = location.ok_or_else(|| {
+            let (scheme, cure) = (&port.scheme, "the fabric's domain setting picks the device");
+            let text = format!("cannot listen at {at}: {scheme}:// picks its own address; {cure}");
+            Error::new(ErrorKind::InvalidInput, text)
+        })?;
+        self.is_listening = true;
+        Ok(port.scheme.at(location))
+    }
+
+    fn connect(&mut self, port: &mut Port, to: &Endpoint) -> Result<ConnId> {
+        let name = match self.naming {
+            Naming::Ip => names::from_socket(host::numeric(to)?),
+            Naming::Shm(_) => shm::look_up(to.location())?,
+            Naming::Opaque => names::from_hex(to.location()).unwrap_or_default(),
+        };
+        let (conn, ours) = self.add(port, &name, State::Connecting)?;
+        port.connections[conn.0].remote = to.clone();
+        port.queue(conn, Kind::Open, ours.as_bytes());
+        Ok(conn)
+    }
+
+    fn stranger(
+        &mut self,
+        port: &mut Port,
+        (header, name, payload): Stranger<'_>,
+        sink: &mut dyn Sink,
+    ) {
+        match header.kind {
+            // An answer to these could go on for ever.
+            Kind::Close | Kind::Reset => {}
+            Kind::Open
+                if self.is_listening
+                    && let Some(theirs) = Hello::parse(payload) =>
+            {
+                match self.add(port, name, State::Accepting) {
+                    Ok((conn, ours)) => {
+                        port.greeted(conn, theirs);
+                        port.queue(conn, Kind::Accept, ours.as_bytes());
+                        port.establish(conn, sink);
+                    }
+                    Err(error) => tracing::warn!(%error, "refused a connection"),
+                }
+            }
+            _ => self.refuse(port, header, name),
+        }
+    }
+
+    fn retire(&mut self, port: &mut Port) {
+        if let (Naming::Shm(names), Some(endpoint)) = (&self.naming, port.device.shared.take()) {
+            names.park(endpoint);
+        }
+    }
+}
