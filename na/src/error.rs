@@ -137,6 +137,8 @@ pub trait ErrorExt {
     fn with_kind(self, kind: ErrorKind) -> Self;
     /// Records the device's error number.
     fn with_vendor_code(self, code: i32) -> Self;
+    /// Records that a handler started, for the caller to be told.
+    fn mark_as_run(self) -> Self;
     /// Records, and says in the text, whether the operation may have taken effect.
     fn with_fate(self, may_have_run: bool) -> Self;
 }
@@ -149,6 +151,11 @@ impl ErrorExt for Error {
 
     fn with_vendor_code(mut self, code: i32) -> Self {
         self.0.vendor_code = Some(code);
+        self
+    }
+
+    fn mark_as_run(mut self) -> Self {
+        self.0.may_have_run = true;
         self
     }
 

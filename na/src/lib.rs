@@ -1,11 +1,37 @@
-//! The network abstraction under Petasos.
+//! The network abstraction under [Petasos](https://docs.rs/petasos): addresses, links, the
+//! operation table, memory regions and progress. It knows no transport and no RPC.
+//!
+//! Programs use the `petasos` crate, which re-exports what they need. The `unstable-provider`
+//! feature adds `provider`, for transports, and `engine`, for the layers above; both may change in
+//! any release.
+// Without the feature nothing can build an engine, so most of the crate goes unused.
+#![cfg_attr(not(feature = "unstable-provider"), allow(dead_code, unused_imports))]
 
+mod access;
 mod addr;
+#[cfg(feature = "unstable-provider")]
+pub mod engine;
+#[cfg(not(feature = "unstable-provider"))]
+mod engine;
 mod error;
+mod frame;
+mod limits;
+mod link;
 mod memory;
+mod progress;
+#[cfg(feature = "unstable-provider")]
 pub mod provider;
+#[cfg(not(feature = "unstable-provider"))]
+mod provider;
+mod state;
 mod table;
 mod time;
+mod units;
 
-pub use addr::Addr;
+pub use addr::{Addr, ToAddr};
+pub use engine::operation::{Operation, Pending};
 pub use error::{Error, ErrorKind, Result};
+pub use limits::Limits;
+pub use link::{PeerId, PeerInfo};
+pub use state::Counters;
+pub use units::parse_size;

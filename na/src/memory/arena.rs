@@ -63,6 +63,11 @@ impl Arena {
     /// Makes `len` zeroed bytes. Pages are committed as they are first touched.
     pub fn new(len: usize) -> io::Result<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        // The kernel would grant any size, and kill the process once too much of it is touched.
+        let host = rustix::system::sysinfo();
+        if len as u64 / u64::from(host.mem_unit.max(1)) > host.totalram + host.totalswap {
+            return Err(io::Error::from_raw_os_error(libc::ENOMEM));
+        }
         let (mapping, file) = Mapping::create("petasos-pool", len)?;
         fs::fcntl_add_seals(&file, SealFlags::FUTURE_WRITE | SealFlags::SEAL)?;
         Ok(Self { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), mapping, file })

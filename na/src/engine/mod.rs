@@ -1,0 +1,58 @@
+//! The engine as the bulk and RPC layers use it.
+
+mod exposure;
+mod locked;
+mod node;
+pub(crate) mod operation;
+mod post;
+mod target;
+
+use std::sync::Arc;
+
+pub use self::exposure::Exposure;
+pub(crate) use self::locked::Locked;
+pub use self::node::{Node, Options};
+pub use self::operation::Finish;
+pub use self::post::{Remote, Signal, Work};
+pub use self::target::Target;
+pub use crate::access::{Action, Extent, Permission, Planner, Way};
+pub use crate::error::{kind_from_code, kind_to_code};
+pub use crate::frame::{Key, Payload};
+use crate::link::{PeerInfo, ServedId};
+pub use crate::memory::{AtomicOp, Backing, Memory, Words};
+pub use crate::progress::context::Parent;
+pub use crate::progress::{Hold, World};
+pub use crate::state::{Outcome, closed};
+use crate::time::Time;
+pub use crate::units::{Size, duration, size};
+
+/// What an engine hands its peers' calls to. It is called in the progress loop, outside the lock.
+pub trait Service: Send + Sync {
+    /// Takes every request out of `requests`. Each needs one [`Node::answer`], now or later.
+    fn serve(&self, now: Time, requests: &mut Vec<Request>);
+
+    /// A link came up or ended.
+    fn peer_changed(&self, change: PeerChange);
+}
+
+/// A call from a peer.
+#[derive(Debug)]
+pub struct Request {
+    pub(crate) id: ServedId,
+    /// Who sent it.
+    pub peer: Arc<PeerInfo>,
+    pub(crate) deadline: Time,
+    /// Whether the sender ignores the answer.
+    pub one_way: bool,
+    /// What it sent.
+    pub payload: Payload,
+}
+
+/// A link that came up, or that ended with `error`.
+#[derive(Clone, Debug)]
+pub struct PeerChange {
+    /// The other end.
+    pub peer: Arc<PeerInfo>,
+    /// Why it ended.
+    pub error: Option<crate::Error>,
+}

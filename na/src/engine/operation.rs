@@ -1,0 +1,209 @@
+//! Operations as programs hold them: before they start, and until their result is taken.
+
+use std::fmt;
+use std::future::{Future, IntoFuture};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use super::{Node, Outcome, Parent, Work};
+use crate::error::{Error, ErrorExt, ErrorKind, Result};
+use crate::progress::context;
+use crate::state::{Job, TicketId};
+
+/// Turns what the engine yields into what the caller wants. It runs outside the lock.
+#[expect(missing_debug_implementations, reason = "it holds only code")]
+pub enum Finish<T, E> {
+    /// A function and a name for it to use in errors, which need no allocation.
+    Plain(fn(Outcome, &'static str) -> Result<T, E>, &'static str),
+    /// A closure.
+    Boxed(Box<dyn FnOnce(Outcome) -> Result<T, E> + Send + Sync>),
+}
+
+/// Something for the engine to do: a call, a transfer, an atomic or a wait.
+///
+/// It begins with `.await`, [`wait`](Self::wait) or [`start`](Self::start), and ends once: with its
+/// result, or with an error by its deadline. Made while a handler runs, it inherits the deadline
+/// and the cancellation of that handler's call.
+#[must_use = "an operation does nothing until .await, .wait() or .start()"]
+pub struct Operation<T, E = Error> {
+    node: Arc<Node>,
+    work: Work,
+    timeout: Option<Duration>,
+    parent: Option<Parent>,
+    finish: Finish<T, E>,
+}
+
+/// An operation that has started. It is a future, which runs under any executor.
+///
+/// Dropping it cancels the operation, unless that is a one-way call. Memory that the operation was
+/// given is then freed as soon as no peer or device can touch it.
+#[must_use = "dropping a pending operation cancels it"]
+pub struct Pending<T, E = Error> {
+    node: Arc<Node>,
+    /// `None` once the result is taken. A forked child cannot post, and has an error instead.
+    running: Option<(Result<TicketId>, Finish<T, E>)>,
+}
+
+impl Node {
+    /// The operation that does `work`, as part of the call that this thread is serving, if any.
+    #[inline]
+    pub fn operation<T, E>(self: Arc<Self>, work: Work, finish: Finish<T, E>) -> Operation<T, E> {
+        Operation { node: self, work, timeout: None, parent: Parent::current(), finish }
+    }
+
+    /// Makes `operation` a part of `parent`.
+    #[inline]
+    pub fn adopt<T, E>(parent: Parent, operation: Operation<T, E>) -> Operation<T, E> {
+        Operation { parent: Some(parent), ..operation }
+    }
+}
+
+impl<T, E: From<Error>> Operation<T, E> {
+    /// Limits how long it may take, counted from its start. An inherited deadline still holds if
+    /// that comes first. Without either, `Limits::timeout` applies.
+    #[inline]
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// Has it inherit nothing from the call that is being served, so that it can outlive that.
+    pub fn detach(mut self) -> Self {
+        self.parent = None;
+        self
+    }
+
+    /// Starts it now, and returns its pending result.
+    #[inline]
+    pub fn start(mut self) -> Pending<T, E> {
+        let ticket = self.node.post(&mut self.work, self.timeout, self.parent);
+        Pending { node: self.node, running: Some((ticket, self.finish)) }
+    }
+
+    /// Starts it, and blocks this thread until it ends, driving the engine meanwhile.
+    ///
+    /// In an async handler this fails with [`ErrorKind::WrongContext`], and starts nothing.
+    #[inline]
+    pub fn wait(self) -> Result<T, E> {
+        self.node.check_may_block()?;
+        self.start().wait()
+    }
+}
+
+impl<T, E: From<Error>> IntoFuture for Operation<T, E> {
+    type Output = Result<T, E>;
+    type IntoFuture = Pending<T, E>;
+
+    #[inline]
+    fn into_future(self) -> Pending<T, E> {
+        self.start()
+    }
+}
+
+impl<T, E: From<Error>> Pending<T, E> {
+    /// Blocks this thread until the operation ends, driving the engine meanwhile.
+    ///
+    /// In an async handler this fails with [`ErrorKind::WrongContext`], and cancels the operation.
+    #[inline]
+    pub fn wait(mut self) -> Result<T, E> {
+        let Self { node, running } = &mut self;
+        let outcome = match running {
+            Some((Ok(ticket), _)) => node.wait_for_ticket(*ticket)?,
+            _ => Err(taken()),
+        };
+        self.conclude(outcome)
+    }
+
+    /// Whether the result is there, so that waiting would not block. This makes no progress.
+    pub fn is_finished(&self) -> bool {
+        let (Some((Ok(ticket), _)), Ok(mut state)) = (&self.running, self.node.lock()) else {
+            return true;
+        };
+        matches!(state.tickets.job(*ticket), None | Some(Job::Delivered(_)))
+    }
+
+    #[inline]
+    fn conclude(&mut self, outcome: Result<Outcome>) -> Result<T, E> {
+        let (ticket, finish) = self.running.take().ok_or_else(taken)?;
+        ticket?;
+        match finish {
+            Finish::Plain(finish, name) => finish(outcome?, name),
+            Finish::Boxed(finish) => finish(outcome?),
+        }
+    }
+}
+
+fn taken() -> Error {
+    Error::new(ErrorKind::InvalidInput, "the result of this operation was already taken")
+}
+
+impl Node {
+    #[inline]
+    fn wait_for_ticket(&self, ticket: TicketId) -> Result<Result<Outcome>> {
+        let future = std::future::poll_fn(|context| self.poll_ticket(ticket, context.waker()));
+        self.block_on(std::pin::pin!(future)).map_err(ErrorExt::mark_as_run)
+    }
+
+    #[inline]
+    fn poll_ticket(&self, id: TicketId, waker: &Waker) -> Poll<Result<Outcome>> {
+        // Declared first, to be dropped after the lock.
+        let _replaced;
+        let mut state = self.lock()?;
+        let ticket = state.tickets.table.get_mut(id).ok_or_else(taken)?;
+        if let Job::Delivered(outcome) = &mut ticket.job {
+            let outcome = std::mem::replace(outcome, Ok(Outcome::Done));
+            state.tickets.table.remove(id);
+            return Poll::Ready(outcome);
+        }
+        if !ticket.waker.as_ref().is_some_and(|known| known.will_wake(waker)) {
+            _replaced = ticket.waker.replace(waker.clone());
+        }
+        if context::current().driving != self.number() {
+            state.duty.summon();
+        }
+        Poll::Pending
+    }
+}
+
+impl<T, E> Unpin for Pending<T, E> {}
+
+impl<T, E: From<Error>> Future for Pending<T, E> {
+    type Output = Result<T, E>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T, E>> {
+        let outcome = match &self.running {
+            Some((Ok(ticket), _)) => {
+                std::task::ready!(self.node.poll_ticket(*ticket, context.waker()))
+            }
+            _ => Err(taken()),
+        };
+        Poll::Ready(self.conclude(outcome))
+    }
+}
+
+impl<T, E> Drop for Pending<T, E> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some((Ok(ticket), _)) = self.running {
+            let _dropped_after_the_lock = self.node.lock().map(|mut state| {
+                state.now = self.node.now();
+                state.abandon(ticket)
+            });
+        }
+    }
+}
+
+impl<T, E> fmt::Debug for Operation<T, E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Operation").field("timeout", &self.timeout).finish_non_exhaustive()
+    }
+}
+
+impl<T, E> fmt::Debug for Pending<T, E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pending").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,237 @@
+//! The progress loop, and waiting by running it.
+
+use std::future::Future;
+use std::os::fd::{AsFd, OwnedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{self, Poll};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use smallvec::SmallVec;
+
+use super::Bell;
+use super::context::{self, Context};
+use super::duty::Holder;
+use super::waiter::Waiter;
+use crate::engine::{Locked, Node, Service};
+use crate::error::{Error, ErrorKind, Result};
+use crate::state::{Batch, Life, State};
+use crate::time::Time;
+
+/// Why a thread runs the loop.
+#[derive(Clone, Copy)]
+pub(super) enum Until<'a> {
+    Woken(&'a Waiter),
+    /// Something has moved, or this time has come.
+    Progress(Time),
+    /// A caller wants the duty.
+    Relieved,
+}
+
+impl Node {
+    /// Runs `future` to its end, and this engine meanwhile.
+    #[inline]
+    pub fn block_on<F: Future + ?Sized>(&self, mut future: Pin<&mut F>) -> Result<F::Output> {
+        let outer = self.may_block()?;
+        let polling = Context { driving: self.number(), ..outer };
+        Waiter::with(outer.driving != 0, |waiter, waker| {
+            loop {
+                waiter.reset();
+                let poll = || future.as_mut().poll(&mut task::Context::from_waker(waker));
+                if let Poll::Ready(output) = context::scope(polling, poll) {
+                    return Ok(output);
+                }
+                self.wait_for(waiter, outer.worker_of == self.number())?;
+            }
+        })
+    }
+
+    /// An error if this thread must not wait for the engine.
+    #[inline]
+    pub fn check_may_block(&self) -> Result<()> {
+        self.may_block().map(drop)
+    }
+
+    #[inline]
+    fn may_block(&self) -> Result<Context> {
+        let context = context::current();
+        if context.must_not_block {
+            let text = "a blocking wait inside an async handler would stop the engine; use .await, \
+                        or register_blocking";
+            return Err(Error::new(ErrorKind::WrongContext, text));
+        }
+        Ok(context)
+    }
+
+    /// Returns once `waiter` is woken. A `passive` thread leaves the duty to others.
+    fn wait_for(&self, waiter: &Arc<Waiter>, passive: bool) -> Result<()> {
+        let mut state = self.lock()?;
+        while !waiter.is_woken() {
+            if state.life == Life::Closed || passive {
+                state.flush();
+                state.duty.summon();
+                drop(state);
+                waiter.park(None);
+            } else if let Some(world) = self.world() {
+                drop(state);
+                world.step(waiter);
+            } else if state.duty.try_take() {
+                state.duty.spinner.on_wait();
+                self.drive(&mut state, Until::Woken(waiter));
+                state.give_up_duty();
+                continue;
+            } else {
+                state.flush();
+                state.duty.parked.push_back(waiter.clone());
+                drop(state);
+                waiter.park(None);
+                state = self.lock()?;
+                state.duty.parked.retain(|other| !Arc::ptr_eq(other, waiter));
+                if waiter.is_woken() || state.life == Life::Closed {
+                    // This thread may have been the one that was offered the duty.
+                    state.duty.offer();
+                }
+                continue;
+            }
+            state = self.lock()?;
+        }
+        Ok(())
+    }
+
+    /// Runs rounds until something has moved or `timeout` has passed, and at least one. Returns
+    /// whether anything moved. While another thread has the duty it only waits, at most 1 ms.
+    pub fn progress(&self, timeout: Duration) -> Result<bool> {
+        self.may_block()?;
+        let mut state = self.lock()?;
+        if state.life == Life::Closed {
+            return Err(crate::state::closed());
+        }
+        if !state.duty.try_take() {
+            state.flush();
+            drop(state);
+            std::thread::sleep(timeout.min(Duration::from_millis(1)));
+            return Ok(false);
+        }
+        let until = if timeout.is_zero() || self.world().is_some() {
+            Time::ZERO
+        } else {
+            self.now() + timeout
+        };
+        let moved = self.drive(&mut state, Until::Progress(until));
+        state.give_up_duty();
+        Ok(moved)
+    }
+
+    /// The loop, for the thread that has the duty. Returns whether the last round moved anything.
+    pub(super) fn drive(&self, state: &mut Locked<'_>, until: Until<'_>) -> bool {
+        let context = Context { must_not_block: true, driving: self.number(), ..Context::NONE };
+        context::scope(context, || self.run_rounds(state, until))
+    }
+
+    fn run_rounds(&self, state: &mut Locked<'_>, until: Until<'_>) -> bool {
+        loop {
+            let moved = self.round(state);
+            let (over, limit) = match until {
+                Until::Woken(waiter) => (waiter.is_woken(), Time::NEVER),
+                Until::Progress(limit) => (moved || state.now >= limit, limit),
+                Until::Relieved => (!state.duty.parked.is_empty(), Time::NEVER),
+            };
+            let now = state.now;
+            if moved {
+                state.duty.spinner.on_work();
+            }
+            if over || state.life == Life::Closed {
+                return moved;
+            }
+            if !moved && state.duty.spinner.on_idle(now) {
+                self.sleep(state, until, limit);
+                if matches!(until, Until::Relieved) && state.duty.holder != Holder::Background {
+                    return false;
+                }
+            } else {
+                // The lock stays held through a spin, so it must be offered to whoever asks.
+                state.make_way();
+            }
+        }
+    }
+
+    /// Collects under the lock, runs user code outside it, and sends what that posted.
+    #[inline]
+    fn round(&self, state: &mut Locked<'_>) -> bool {
+        state.duty.in_round = true;
+        let thorough = std::mem::take(&mut state.duty.armed);
+        let moved = state.round(self.now(), thorough);
+        if !state.batch.is_empty() || !state.garbage.is_empty() {
+            let State { batch, duty, service, .. } = &mut **state;
+            let mut batch = std::mem::replace(batch, std::mem::take(&mut duty.spare));
+            let needed = !batch.requests.is_empty() || !batch.changes.is_empty();
+            let service = service.as_ref().filter(|_| needed).cloned();
+            let now = state.now;
+            state.unlocked(|| run(&mut batch, service, now));
+            batch.copies.drain(..).for_each(|job| state.end_staging(job));
+            state.duty.spare = batch;
+            state.do_chores();
+        }
+        state.duty.in_round = false;
+        state.flush();
+        moved
+    }
+
+    fn sleep(&self, state: &mut Locked<'_>, until: Until<'_>, limit: Time) {
+        state.duty.armed = true;
+        let due = state.arm().min(limit);
+        let (Some(bell), true) = (self.bell(matches!(until, Until::Relieved)), due > state.now)
+        else {
+            return state.make_way();
+        };
+        let descriptors = state.ports.iter().filter_map(|port| port.descriptor.clone());
+        let descriptors: SmallVec<[Arc<OwnedFd>; 4]> = descriptors.collect();
+        let timeout = (due != Time::NEVER).then(|| due - state.now);
+        state.duty.sleeper = Some((bell.clone(), due));
+        state.unlocked_quietly(|| match until {
+            Until::Woken(waiter) => waiter.poll_with(bell, || wait_on(bell, &descriptors, timeout)),
+            _ => wait_on(bell, &descriptors, timeout),
+        });
+        state.duty.sleeper.take_if(|(other, _)| Arc::ptr_eq(other, bell));
+    }
+}
+
+fn wait_on(bell: &Bell, descriptors: &[Arc<OwnedFd>], timeout: Option<Duration>) {
+    let all = std::iter::once(bell.as_fd()).chain(descriptors.iter().map(AsFd::as_fd));
+    let mut all: SmallVec<[_; 5]> =
+        all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+    // A signal ends the sleep early, which costs one round.
+    let _ = poll(&mut all, timeout.and_then(|timeout| Timespec::try_from(timeout).ok()).as_ref());
+    if !all[0].revents().is_empty() {
+        bell.silence();
+    }
+}
+
+/// Runs a batch. A panic in user code, such as a waker's, must not end the loop or lose the rest.
+#[inline]
+fn run(batch: &mut Batch, service: Option<Arc<dyn Service>>, now: Time) {
+    let contain = |step: &mut dyn FnMut()| _ = catch_unwind(AssertUnwindSafe(step));
+    for waker in batch.wakers.drain(..) {
+        let _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
+    }
+    if let Some(service) = service {
+        // A peer comes before its calls, and leaves after them.
+        for change in batch.changes.extract_if(.., |change| change.error.is_none()) {
+            contain(&mut || service.peer_changed(change.clone()));
+        }
+        if !batch.requests.is_empty() {
+            contain(&mut || service.serve(now, &mut batch.requests));
+        }
+        for change in batch.changes.drain(..) {
+            contain(&mut || service.peer_changed(change.clone()));
+        }
+    }
+    batch.requests.clear();
+    batch.changes.clear();
+    for task in batch.tasks.drain(..) {
+        let _ = catch_unwind(AssertUnwindSafe(|| task.run()));
+    }
+    batch.copies.iter_mut().for_each(|job| job.run());
+}
