@@ -1,14 +1,21 @@
 //! The transports of Petasos, and the table from address scheme to provider.
 
+mod acceptor;
 mod datagram;
 mod fabric;
 mod gni;
 mod host;
+mod loopback;
 mod poller;
+mod shm;
 pub mod sim;
+mod table;
+mod tcp;
 mod udp;
 
 pub use fabric::{FabricConfig, FabricProvider, FabricReport, fabric_report};
+pub use shm::ShmConfig;
+pub use table::{Table, TransportConfig, return_endpoint};
 
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]

@@ -1,0 +1,87 @@
+//! Listening sockets that neither spin nor give up when descriptors run out.
+
+use std::io::{self, ErrorKind};
+use std::time::Duration;
+
+use petasos_na::Error;
+use petasos_na::provider::Time;
+use socket2::{SockAddr, Socket};
+
+use crate::poller::{Interest, Poller};
+
+/// The poller's token for every listener. No connection has it.
+pub(crate) const LISTENER: u64 = u64::MAX;
+/// The kernel caps this at `net.core.somaxconn`.
+const BACKLOG: i32 = 1 << 16;
+/// The most connections taken from one listener in one poll.
+const BATCH: usize = 32;
+const PAUSE: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub(crate) struct Acceptor {
+    listeners: Vec<Socket>,
+    /// While set, the listeners are out of the poller and newcomers wait in the backlog.
+    paused_until: Option<Time>,
+    failing: bool,
+}
+
+impl Acceptor {
+    /// Listens on a socket that is bound and does not block.
+    pub fn add(&mut self, poller: &Poller, socket: Socket) -> io::Result<()> {
+        socket.listen(BACKLOG)?;
+        poller.add(&socket, LISTENER, Interest::IN)?;
+        self.listeners.push(socket);
+        Ok(())
+    }
+
+    /// The connections that are waiting. They do not block.
+    pub fn accept(&mut self, poller: &Poller, now: Time) -> Vec<(Socket, SockAddr)> {
+        let mut accepted = Vec::new();
+        for listener in &self.listeners {
+            for _ in 0..BATCH {
+                match listener.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) {
+                    Ok(connection) => accepted.push(connection),
+                    Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                        self.failing = false;
+                        break;
+                    }
+                    Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
+                    Err(error) => {
+                        if !std::mem::replace(&mut self.failing, true) {
+                            let error = Error::from(error);
+                            tracing::warn!(%error, "cannot accept connections for now");
+                        }
+                        self.listeners.iter().for_each(|listener| poller.remove(listener));
+                        self.paused_until = Some(now + PAUSE);
+                        return accepted;
+                    }
+                }
+            }
+        }
+        accepted
+    }
+
+    /// Ends a pause that is over.
+    #[inline]
+    pub fn resume(&mut self, poller: &Poller, now: Time) {
+        if self.paused_until.take_if(|until| *until <= now).is_some() {
+            let add = |listener| poller.add(listener, LISTENER, Interest::IN);
+            if self.listeners.iter().try_for_each(add).is_err() {
+                self.listeners.iter().for_each(|listener| poller.remove(listener));
+                self.paused_until = Some(now + PAUSE);
+            }
+        }
+    }
+
+    /// When [`resume`](Self::resume) has something to do.
+    pub fn due(&self) -> Time {
+        self.paused_until.unwrap_or(Time::NEVER)
+    }
+}
+
+impl Drop for Acceptor {
+    fn drop(&mut self) {
+        // Closing is not enough: a forked child's copy would go on taking connections.
+        self.listeners.iter().for_each(|listener| _ = listener.shutdown(std::net::Shutdown::Both));
+    }
+}

@@ -1,0 +1,176 @@
+//! One shared-memory connection: its socket, its rings, and what each side has lent.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+
+use petasos_na::provider::{ConnId, Credentials, Mapping, PLACED_HEAD, Sink, Time};
+use petasos_na::{Error, ErrorKind, Result};
+use socket2::Socket;
+
+use super::notice::{self, Notice};
+use super::ring::{INLINE, Memory, Reader, Writer};
+use super::segment::{self, Half};
+
+/// The most pools that one side of a connection maps.
+pub(super) const MAX_POOLS: usize = 64;
+/// The most notices read at a time.
+const NOTICE_TURN: usize = 512;
+
+pub(super) struct Conn {
+    pub socket: Socket,
+    pub peer: Credentials,
+    /// `None` until the dialer's segment has arrived.
+    pub rings: Option<Rings>,
+    /// While the rings are polled each round: when they last had traffic. Otherwise the peer rings.
+    pub hot: Option<Time>,
+    pub unflushed: bool,
+    /// Whether the engine waits to hear that there is room.
+    pub full: bool,
+    /// One bit for each loan word in use.
+    pub loans: u128,
+    /// The ids of our pools that the peer has been given, and its pools that we have mapped.
+    pub shared_pools: Vec<u64>,
+    pub pools: Vec<(u64, Mapping)>,
+}
+
+pub(crate) struct Rings {
+    pub(super) writer: Writer<Half>,
+    pub(super) reader: Reader<Half>,
+}
+
+impl Rings {
+    pub fn new([ours, theirs]: [Half; 2]) -> Self {
+        Self { writer: Writer::new(ours), reader: Reader::new(theirs) }
+    }
+
+    /// Delivers up to `limit` frames, each from a private copy or straight into its place. Returns
+    /// how many, and calls `ring` when the peer is waiting for the room that this makes.
+    #[inline]
+    pub fn receive(
+        &mut self,
+        conn: ConnId,
+        limit: usize,
+        scratch: &mut [u8],
+        sink: &mut dyn Sink,
+        mut ring: impl FnMut(),
+    ) -> Result<usize> {
+        let (reader, mut count) = (&mut self.reader, 0);
+        while let Some(len) = reader.peek().filter(|_| count < limit) {
+            if len <= INLINE {
+                sink.frame(conn, &reader.inline()[..len]);
+            } else if let Some(copy) = scratch.get_mut(..len).filter(|_| len <= Half::MAX_FRAME) {
+                let mut head = [0; PLACED_HEAD];
+                reader.copy_out(0, &mut head);
+                if let Some(place) = sink.place(conn, &head, len - PLACED_HEAD) {
+                    reader.copy_out(PLACED_HEAD, place);
+                    sink.placed(conn, &head, len - PLACED_HEAD);
+                } else {
+                    reader.copy_out(0, copy);
+                    sink.frame(conn, copy);
+                }
+            } else {
+                let text = format!("protocol error: a frame of {len} bytes in the shared ring");
+                return Err(Error::new(ErrorKind::Protocol, text));
+            }
+            if reader.consume(len) {
+                ring();
+            }
+            count += 1;
+        }
+        Ok(count)
+    }
+}
+
+impl Conn {
+    pub fn new(socket: Socket) -> io::Result<Self> {
+        let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+        let (fd, mut len) = (socket.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
+        // SAFETY: the option is a `ucred`, and `len` is the size of the one given.
+        if unsafe {
+            libc::getsockopt(
+                fd,
+                libc::SOL_SOCKET,
+                libc::SO_PEERCRED,
+                (&raw mut peer).cast(),
+                &mut len,
+            )
+        } != 0
+        {
+            return Err(io::Error::last_os_error());
+        }
+        Ok(Self {
+            socket,
+            peer: Credentials { uid: peer.uid, pid: peer.pid as u32 },
+            rings: None,
+            hot: None,
+            unflushed: false,
+            full: false,
+            loans: 0,
+            shared_pools: Vec::new(),
+            pools: Vec::new(),
+        })
+    }
+
+    /// Acts on the notices that have arrived. An error ends the connection.
+    pub fn read_notices(&mut self, only_user: Option<u32>) -> Result<()> {
+        for _ in 0..NOTICE_TURN {
+            let gone =
+                |_| Error::new(ErrorKind::Disconnected, "the peer's process or engine ended");
+            let Some(notice) = notice::receive(&self.socket).map_err(gone)? else { break };
+            let Notice { kind, number, .. } = notice;
+            match kind {
+                _ if self.rings.is_none() => self.admit(notice, only_user)?,
+                notice::WRONG_VERSION => return Err(wrong_version(number)),
+                notice::WRONG_USER => return Err(wrong_user(number)),
+                notice::POOL if self.pools.len() < MAX_POOLS => {
+                    // A pool that cannot be mapped is read through the ring instead.
+                    let mapping =
+                        notice.file.and_then(|file| Mapping::open(file.as_fd(), false).ok());
+                    self.pools.extend(mapping.map(|mapping| (number, mapping)));
+                }
+                notice::POOL_GONE => self.pools.retain(|(id, _)| *id != number),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn admit(&mut self, first: Notice, only_user: Option<u32>) -> Result<()> {
+        // If the refusal cannot be sent, the dialer still sees the socket close.
+        if let Some(user) = only_user.filter(|user| *user != self.peer.uid) {
+            let _ = notice::send(&self.socket, notice::WRONG_USER, user.into(), None);
+            return Err(wrong_user(self.peer.uid.into()));
+        }
+        if (first.kind, first.number) != (notice::SEGMENT, notice::VERSION) {
+            let _ = notice::send(&self.socket, notice::WRONG_VERSION, notice::VERSION, None);
+            return Err(wrong_version(first.number));
+        }
+        // The kernel drops the file if we have no descriptor left for it.
+        let file = first.file.ok_or_else(|| io::Error::from_raw_os_error(libc::EMFILE))?;
+        let [theirs, ours] = segment::open(file.as_fd())?;
+        self.rings = Some(Rings::new([ours, theirs]));
+        Ok(())
+    }
+}
+
+/// A full socket already holds a doorbell, and a closed one is noticed by reading.
+pub(super) fn ring(socket: &Socket) {
+    let _ = notice::send(socket, notice::DOORBELL, 0, None);
+}
+
+fn wrong_version(theirs: u64) -> Error {
+    let text = format!(
+        "the peer speaks shared-memory version {theirs} and this side version {}; upgrade the \
+         older Petasos",
+        notice::VERSION
+    );
+    Error::new(ErrorKind::VersionMismatch, text)
+}
+
+pub(super) fn wrong_user(theirs: u64) -> Error {
+    let text = format!(
+        "the peer belongs to user {theirs}, and shm admits only the same user; set \
+         transports.shm.allow_other_users"
+    );
+    Error::new(ErrorKind::PermissionDenied, text)
+}

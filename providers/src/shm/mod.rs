@@ -1,0 +1,320 @@
+//! `shm://`: rings in shared memory, between the processes of one host.
+//!
+//! A name is an abstract Unix socket and the memory is sealed memory files, so nothing is in the
+//! file system and a crash leaves nothing behind. Only connections with recent traffic are polled;
+//! the others have asked for a doorbell.
+
+pub(crate) mod conn;
+mod loans;
+#[cfg(test)]
+mod model;
+mod notice;
+mod ring;
+pub(crate) mod segment;
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::Shutdown;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use petasos_na::provider::{
+    Caps, ConnId, ConnInfo, Direct, Endpoint, Fence, Full, Provider, Rma, Role, Sink, Time,
+};
+use petasos_na::{Error, ErrorKind, Result};
+use serde::{Deserialize, Serialize};
+use slab::Slab;
+use socket2::{Domain, SockAddr, Socket, Type};
+
+use self::conn::{Conn, Rings, ring, wrong_user};
+use self::ring::Memory;
+use self::segment::{Half, MAX_LOANS};
+use crate::acceptor::{Acceptor, LISTENER};
+use crate::poller::{Interest, Poller};
+
+/// While some rings are polled, how often the sockets are looked at too.
+const POLL_INTERVAL: Duration = Duration::from_micros(20);
+/// How long a ring is polled after its last frame.
+const COOL_AFTER: Duration = Duration::from_millis(2);
+/// The frames taken from one ring in one poll.
+const FRAME_TURN: usize = 64;
+/// From this size on, one copy and a round trip beat two copies through the ring.
+const DIRECT_THRESHOLD: usize = 16 << 10;
+const MAX_NAME: usize = 80;
+
+/// The settings of `shm://`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ShmConfig {
+    /// Whether to talk to other users' processes. A client may always call a server of root's.
+    pub allow_other_users: bool,
+}
+
+pub(crate) struct Shm {
+    user: u32,
+    only_user: Option<u32>,
+    poller: Poller,
+    acceptor: Acceptor,
+    conns: Slab<Conn>,
+    hot: Vec<usize>,
+    /// Connections that we made, and have not yet reported.
+    opened: Vec<(usize, Endpoint)>,
+    unflushed: Vec<usize>,
+    reads: VecDeque<loans::Read>,
+    /// The last loan key. It starts at random, and its low bits are free for the loan's index.
+    next_key: u64,
+    scratch: Box<[u8]>,
+    next_poll: Time,
+}
+
+/// The canonical form of a name: lower case, and made up if a listener gave none.
+pub(crate) fn name(endpoint: &Endpoint, role: Role) -> Result<String> {
+    match endpoint.location() {
+        "" if role == Role::Listen => Ok(format!("{:016x}", random()?)),
+        name if (1..=MAX_NAME).contains(&name.len()) => Ok(name.to_ascii_lowercase()),
+        _ => {
+            let text = format!(
+                "\"{endpoint}\" is not an address: it needs a name of up to {MAX_NAME} characters"
+            );
+            Err(Error::new(ErrorKind::InvalidInput, text))
+        }
+    }
+}
+
+fn random() -> io::Result<u64> {
+    let mut bytes = [0; 8];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
+    Ok(u64::from_le_bytes(bytes))
+}
+
+fn socket_for(endpoint: &Endpoint) -> io::Result<(Socket, SockAddr)> {
+    let socket = Socket::new(Domain::UNIX, Type::SEQPACKET.nonblocking(), None)?;
+    Ok((socket, SockAddr::unix(format!("\0petasos/{}", endpoint.location()))?))
+}
+
+impl Shm {
+    pub fn new(config: &ShmConfig) -> Result<Self> {
+        let user = rustix::process::geteuid().as_raw();
+        Ok(Self {
+            user,
+            only_user: (!config.allow_other_users).then_some(user),
+            poller: Poller::new()?,
+            acceptor: Acceptor::default(),
+            conns: Slab::new(),
+            hot: Vec::new(),
+            opened: Vec::new(),
+            unflushed: Vec::new(),
+            reads: VecDeque::new(),
+            next_key: random()?.wrapping_mul(MAX_LOANS as u64),
+            scratch: vec![0; Half::MAX_FRAME].into(),
+            next_poll: Time::ZERO,
+        })
+    }
+
+    fn add(&mut self, conn: Conn) -> io::Result<usize> {
+        self.poller.add(&conn.socket, self.conns.vacant_key() as u64, Interest::IN)?;
+        Ok(self.conns.insert(conn))
+    }
+
+    fn report_up(&mut self, id: usize, remote: Endpoint, sink: &mut dyn Sink) {
+        let credentials = self.conns.get(id).map(|conn| conn.peer);
+        sink.up(ConnId(id), ConnInfo { max_frame: Half::MAX_FRAME, remote, credentials });
+    }
+
+    /// Has a connection's rings polled each round.
+    #[inline]
+    fn warm(&mut self, id: usize, now: Time) {
+        if let Some(Conn { rings: Some(rings), hot, .. }) = self.conns.get_mut(id)
+            && hot.replace(now).is_none()
+        {
+            rings.reader.wake();
+            self.hot.push(id);
+        }
+    }
+
+    /// Has the connections without traffic since `idle_since` ask for doorbells instead.
+    fn cool(&mut self, idle_since: impl Fn(Time) -> bool) {
+        self.hot.retain(|id| {
+            let Some(Conn { rings: Some(rings), hot, full, .. }) = self.conns.get_mut(*id) else {
+                return false;
+            };
+            let asleep = hot.is_none_or(&idle_since)
+                && rings.reader.sleep()
+                && (!*full || rings.writer.sleep());
+            hot.take_if(|_| asleep);
+            !asleep
+        });
+    }
+
+    fn poll_sockets(&mut self, now: Time, sink: &mut dyn Sink) -> bool {
+        let mut moved = !self.opened.is_empty();
+        for (id, remote) in std::mem::take(&mut self.opened) {
+            self.report_up(id, remote, sink);
+            self.warm(id, now);
+        }
+        self.acceptor.resume(&self.poller, now);
+        self.poller.poll();
+        while let Some((token, _)) = self.poller.pop() {
+            moved = true;
+            if token == LISTENER {
+                self.accept(now, sink);
+                continue;
+            }
+            let id = token as usize;
+            match self.conns.get_mut(id).map(|conn| conn.read_notices(self.only_user)) {
+                Some(Err(error)) => {
+                    // What the peer wrote before it went is still delivered.
+                    self.receive(id, Half::SLOTS as usize, sink);
+                    sink.down(ConnId(id), error);
+                }
+                _ => self.warm(id, now),
+            }
+        }
+        self.cool(|last| last + COOL_AFTER <= now);
+        moved
+    }
+
+    /// A newcomer is reported before its segment arrives, so that the engine times its silence.
+    fn accept(&mut self, now: Time, sink: &mut dyn Sink) {
+        for (socket, _) in self.acceptor.accept(&self.poller, now) {
+            // A connection that cannot be set up is closed, which its peer reports.
+            if let Ok(id) = Conn::new(socket).and_then(|conn| self.add(conn)) {
+                let remote = Endpoint::new("shm", format_args!("pid-{}", self.conns[id].peer.pid));
+                self.report_up(id, remote, sink);
+            }
+        }
+    }
+
+    /// Returns whether anything happened on the connection's rings.
+    #[inline]
+    fn receive(&mut self, id: usize, limit: usize, sink: &mut dyn Sink) -> bool {
+        let Some(Conn { rings: Some(rings), socket, full, .. }) = self.conns.get_mut(id) else {
+            return false;
+        };
+        let room = *full && rings.writer.has_room();
+        if room {
+            *full = false;
+            sink.writable(ConnId(id));
+        }
+        let received = rings.receive(ConnId(id), limit, &mut self.scratch, sink, || ring(socket));
+        received.map_err(|error| sink.down(ConnId(id), error)) != Ok(0) || room
+    }
+}
+
+impl Provider for Shm {
+    fn caps(&self) -> Caps {
+        let direct = Direct {
+            fence: Fence::Revoke,
+            put: false,
+            threshold: DIRECT_THRESHOLD,
+            max_len: usize::MAX,
+            get_alignment: 1,
+        };
+        Caps { direct: Some(direct), reports_death: true }
+    }
+
+    fn listen(&mut self, at: &Endpoint) -> Result<Endpoint> {
+        let (socket, address) = socket_for(at)?;
+        socket.bind(&address)?;
+        self.acceptor.add(&self.poller, socket)?;
+        Ok(at.clone())
+    }
+
+    fn connect(&mut self, to: &Endpoint, _now: Time) -> Result<ConnId> {
+        let (socket, address) = socket_for(to)?;
+        socket.connect(&address).map_err(|error| match error.kind() {
+            io::ErrorKind::WouldBlock => {
+                Error::new(ErrorKind::Exhausted, "the server's backlog is full")
+            }
+            _ => error.into(),
+        })?;
+        let mut conn = Conn::new(socket)?;
+        // Anyone can take a free name, so the dialer checks the user too.
+        if conn.peer.uid != 0 && self.only_user.is_some_and(|user| user != conn.peer.uid) {
+            return Err(wrong_user(conn.peer.uid.into()));
+        }
+        let (halves, file) = segment::create()?;
+        notice::send(&conn.socket, notice::SEGMENT, notice::VERSION, Some(file.as_fd()))?;
+        conn.rings = Some(Rings::new(halves));
+        let id = self.add(conn)?;
+        self.opened.push((id, to.clone()));
+        self.next_poll = Time::ZERO;
+        Ok(ConnId(id))
+    }
+
+    fn close(&mut self, ConnId(id): ConnId) {
+        let Some(mut conn) = self.conns.try_remove(id) else { return };
+        while conn.loans != 0 {
+            conn.end_loan(conn.loans.trailing_zeros().into());
+        }
+        self.hot.retain(|other| *other != id);
+        self.opened.retain(|(other, _)| *other != id);
+        self.reads.iter_mut().for_each(|read| _ = read.conn.take_if(|other| *other == id));
+        self.poller.remove(&conn.socket);
+        // A forked child's copy of the socket must not keep the connection open.
+        let _ = conn.socket.shutdown(Shutdown::Both);
+    }
+
+    #[inline]
+    fn send(&mut self, ConnId(id): ConnId, head: &[u8], body: &[u8]) -> Result<(), Full> {
+        let Some(conn) = self.conns.get_mut(id) else { return Ok(()) };
+        if !std::mem::replace(&mut conn.unflushed, true) {
+            self.unflushed.push(id);
+        }
+        let taken = conn.rings.as_mut().is_some_and(|rings| rings.writer.push(head, body));
+        conn.full |= !taken;
+        if taken { Ok(()) } else { Err(Full) }
+    }
+
+    #[inline]
+    fn flush(&mut self, now: Time) {
+        while let Some(id) = self.unflushed.pop() {
+            let Some(conn) = self.conns.get_mut(id) else { continue };
+            conn.unflushed = false;
+            if conn.rings.as_ref().is_some_and(|rings| rings.writer.must_ring()) {
+                ring(&conn.socket);
+            }
+            self.warm(id, now);
+        }
+    }
+
+    fn is_drained(&mut self, _conn: ConnId) -> bool {
+        true
+    }
+
+    fn poll(&mut self, now: Time, sink: &mut dyn Sink) -> bool {
+        let mut moved = false;
+        if now >= self.next_poll || self.hot.is_empty() {
+            self.next_poll = now + POLL_INTERVAL;
+            moved = self.poll_sockets(now, sink);
+        }
+        for index in 0..self.hot.len() {
+            let id = self.hot[index];
+            if self.receive(id, FRAME_TURN, sink) {
+                self.warm(id, now);
+                moved = true;
+            }
+        }
+        if !self.reads.is_empty() {
+            self.copy(sink);
+            moved = true;
+        }
+        moved
+    }
+
+    fn arm(&mut self, _now: Time) -> Time {
+        self.next_poll = Time::ZERO;
+        self.cool(|_| true);
+        let idle = self.hot.is_empty() && self.reads.is_empty() && self.opened.is_empty();
+        if idle { self.acceptor.due() } else { Time::ZERO }
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.poller.descriptor())
+    }
+
+    fn rma(&mut self) -> Option<&mut dyn Rma> {
+        Some(self)
+    }
+}

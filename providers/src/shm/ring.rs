@@ -1,0 +1,227 @@
+//! A lock-free queue of frames from one process to another, and how each side sleeps on it.
+//!
+//! A frame takes one slot of a cache line, whose first word holds its sequence number and length.
+//! A short frame lies in the rest of that line, so it crosses in one cache miss; a longer one lies
+//! in a ring of bytes. The reader reports what it has consumed only now and then, and the writer
+//! looks only when it runs out of room.
+//!
+//! The other side may write anything at any time. Each side therefore keeps its own positions,
+//! and nothing that it reads from the memory is used as an index.
+
+use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
+
+/// The words of a slot.
+pub(super) const SLOT_WORDS: usize = 8;
+/// The longest frame that lies in its slot.
+pub(super) const INLINE: usize = (SLOT_WORDS - 1) * 8;
+
+/// The words that the two sides share beside the slots.
+#[derive(Clone, Copy)]
+pub(crate) enum Control {
+    ConsumedSlots,
+    ConsumedBytes,
+    /// 1 while the reader wants a doorbell for the next frame.
+    ReaderAsleep,
+    /// 1 while the writer wants a doorbell for room.
+    WriterAsleep,
+}
+
+/// A shared word. It is a trait so that a model checker can run this code.
+pub(crate) trait Word {
+    fn load(&self, order: Ordering) -> u64;
+    fn store(&self, value: u64, order: Ordering);
+    fn swap(&self, value: u64, order: Ordering) -> u64;
+    fn fence(order: Ordering);
+}
+
+/// The memory of one ring, which starts out zeroed.
+pub(crate) trait Memory {
+    type Word: Word;
+    const SLOTS: u64;
+    const BYTES: u64;
+    /// At most three quarters of `BYTES`: a writer without room then always gets a report.
+    const MAX_FRAME: usize;
+
+    fn control(&self, word: Control) -> &Self::Word;
+    fn slot(&self, index: usize) -> &[Self::Word; SLOT_WORDS];
+    fn write(&self, offset: usize, from: &[u8]);
+    fn read(&self, offset: usize, into: &mut [u8]);
+}
+
+/// A count of slots and of bytes since the ring began.
+#[derive(Clone, Copy, Default)]
+struct Position {
+    slots: u64,
+    bytes: u64,
+}
+
+impl Position {
+    fn sequence(self) -> u64 {
+        (self.slots + 1) & u64::from(u32::MAX)
+    }
+}
+
+/// Where `len` bytes at `position` begin, and how many lie before the ring wraps.
+fn wrap<M: Memory>(position: u64, len: usize) -> (usize, usize) {
+    let offset = position % M::BYTES;
+    (offset as usize, len.min((M::BYTES - offset) as usize))
+}
+
+/// Whether the other side is asleep and must be rung. Pairs with the fence in `fall_asleep`: either
+/// the sleeper's last look sees what we stored before this, or we see its flag.
+#[inline]
+fn must_ring<M: Memory>(memory: &M, flag: Control) -> bool {
+    M::Word::fence(SeqCst);
+    memory.control(flag).load(Relaxed) != 0 && memory.control(flag).swap(0, Relaxed) != 0
+}
+
+/// Asks for a doorbell. The caller must then look once more.
+fn fall_asleep<M: Memory>(memory: &M, flag: Control) {
+    memory.control(flag).swap(1, Relaxed);
+    M::Word::fence(SeqCst);
+}
+
+pub(crate) struct Writer<M> {
+    pub memory: M,
+    written: Position,
+    consumed: Position,
+    /// The ring bytes that the last refused frame needed.
+    wanted: u64,
+}
+
+impl<M: Memory> Writer<M> {
+    pub fn new(memory: M) -> Self {
+        Self { memory, written: Position::default(), consumed: Position::default(), wanted: 0 }
+    }
+
+    /// Writes a frame of at most `MAX_FRAME` bytes, if there is room.
+    #[inline]
+    pub fn push(&mut self, head: &[u8], body: &[u8]) -> bool {
+        let len = head.len() + body.len();
+        self.wanted = if len > INLINE { len.next_multiple_of(64) as u64 } else { 0 };
+        if !self.fits() && !self.has_room() {
+            return false;
+        }
+        let [first, rest @ ..] = self.memory.slot((self.written.slots % M::SLOTS) as usize);
+        if len > INLINE {
+            self.copy_in(self.written.bytes, head);
+            self.copy_in(self.written.bytes + head.len() as u64, body);
+        } else {
+            let mut line = [0; INLINE];
+            line[..head.len()].copy_from_slice(head);
+            line[head.len()..len].copy_from_slice(body);
+            for (word, bytes) in rest.iter().zip(line.as_chunks().0) {
+                word.store(u64::from_le_bytes(*bytes), Relaxed);
+            }
+        }
+        // Pairs with the acquire in `Reader::peek`.
+        first.store(self.written.sequence() << 32 | len as u64, Release);
+        self.written.slots += 1;
+        self.written.bytes += self.wanted;
+        true
+    }
+
+    fn copy_in(&self, position: u64, bytes: &[u8]) {
+        let (offset, before) = wrap::<M>(position, bytes.len());
+        self.memory.write(offset, &bytes[..before]);
+        self.memory.write(0, &bytes[before..]);
+    }
+
+    #[inline]
+    fn fits(&self) -> bool {
+        let bytes = (self.written.bytes + self.wanted).wrapping_sub(self.consumed.bytes);
+        self.written.slots.wrapping_sub(self.consumed.slots) < M::SLOTS && bytes <= M::BYTES
+    }
+
+    /// Whether the frame that was refused would fit now.
+    pub fn has_room(&mut self) -> bool {
+        // Each pairs with its release in `Reader::report`.
+        self.consumed.slots = self.memory.control(Control::ConsumedSlots).load(Acquire);
+        self.consumed.bytes = self.memory.control(Control::ConsumedBytes).load(Acquire);
+        self.fits()
+    }
+
+    /// After pushing: whether the reader must be rung.
+    #[inline]
+    pub fn must_ring(&self) -> bool {
+        must_ring(&self.memory, Control::ReaderAsleep)
+    }
+
+    /// Asks to be rung when there is room. Returns false if there is room already.
+    pub fn sleep(&mut self) -> bool {
+        fall_asleep(&self.memory, Control::WriterAsleep);
+        !self.has_room()
+    }
+}
+
+pub(crate) struct Reader<M> {
+    pub memory: M,
+    consumed: Position,
+    reported: Position,
+}
+
+impl<M: Memory> Reader<M> {
+    pub fn new(memory: M) -> Self {
+        Self { memory, consumed: Position::default(), reported: Position::default() }
+    }
+
+    #[inline]
+    fn slot(&self) -> &[M::Word; SLOT_WORDS] {
+        self.memory.slot((self.consumed.slots % M::SLOTS) as usize)
+    }
+
+    /// The length that the next frame claims, if there is one. Check it against `MAX_FRAME`.
+    #[inline]
+    pub fn peek(&self) -> Option<usize> {
+        // Pairs with the release in `Writer::push`.
+        let first = self.slot()[0].load(Acquire);
+        (first >> 32 == self.consumed.sequence()).then_some(first as u32 as usize)
+    }
+
+    /// A copy of the slot's bytes, which begin with the next frame if that is at most `INLINE` long.
+    #[inline]
+    pub fn inline(&self) -> [u8; INLINE] {
+        let mut line = [0; INLINE];
+        for (bytes, word) in line.as_chunks_mut().0.iter_mut().zip(&self.slot()[1..]) {
+            *bytes = word.load(Relaxed).to_le_bytes();
+        }
+        line
+    }
+
+    /// Copies from a longer frame, `skip` bytes in.
+    pub fn copy_out(&self, skip: usize, into: &mut [u8]) {
+        let (offset, before) = wrap::<M>(self.consumed.bytes + skip as u64, into.len());
+        let (before, after) = into.split_at_mut(before);
+        self.memory.read(offset, before);
+        self.memory.read(0, after);
+    }
+
+    /// Moves past the next frame. Returns whether the writer must be rung.
+    #[inline]
+    pub fn consume(&mut self, len: usize) -> bool {
+        self.consumed.slots += 1;
+        self.consumed.bytes += if len > INLINE { len.next_multiple_of(64) as u64 } else { 0 };
+        let due = 4 * (self.consumed.slots - self.reported.slots) >= M::SLOTS
+            || 4 * (self.consumed.bytes - self.reported.bytes) >= M::BYTES;
+        due && self.report()
+    }
+
+    fn report(&mut self) -> bool {
+        self.reported = self.consumed;
+        // Each pairs with its acquire in `Writer::has_room`.
+        self.memory.control(Control::ConsumedBytes).store(self.consumed.bytes, Release);
+        self.memory.control(Control::ConsumedSlots).store(self.consumed.slots, Release);
+        must_ring(&self.memory, Control::WriterAsleep)
+    }
+
+    /// Asks to be rung for the next frame. Returns false if there is one already.
+    pub fn sleep(&self) -> bool {
+        fall_asleep(&self.memory, Control::ReaderAsleep);
+        self.peek().is_none()
+    }
+
+    /// Withdraws that request.
+    pub fn wake(&self) {
+        self.memory.control(Control::ReaderAsleep).swap(0, Relaxed);
+    }
+}

@@ -1,0 +1,144 @@
+//! The memory that the two ends of a connection share: a ring and a table of loans each way.
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+
+use petasos_na::provider::{Mapping, PLACED_HEAD};
+
+use super::ring::{Control, Memory, SLOT_WORDS, Word};
+
+const SLOTS: usize = 256;
+const BYTES: usize = 96 << 10;
+pub(super) const MAX_LOANS: usize = 128;
+const SIZE: usize = 2 * (size_of::<Words>() + BYTES);
+
+/// Words that change together, apart from all others: processors fetch cache lines in pairs.
+#[repr(C, align(128))]
+struct Apart<T>(T);
+
+/// One direction. Its ring of bytes follows.
+#[repr(C)]
+struct Words {
+    consumed: Apart<[AtomicU64; 2]>,
+    reader_asleep: Apart<AtomicU64>,
+    writer_asleep: Apart<AtomicU64>,
+    /// 1 once the reader has found that it may not read the writer's heap.
+    heap_denied: Apart<AtomicU64>,
+    /// The key of each of the writer's loans, or 0.
+    loans: [AtomicU64; MAX_LOANS],
+    slots: [[AtomicU64; SLOT_WORDS]; SLOTS],
+}
+
+/// One direction of a mapped segment.
+pub(crate) struct Half {
+    /// Keeps `start` valid.
+    _mapping: Arc<Mapping>,
+    start: *mut u8,
+}
+
+// SAFETY: it points into a mapping that it keeps alive, and that belongs to no thread.
+unsafe impl Send for Half {}
+
+/// Makes a segment. The dialer writes to its first half.
+pub(crate) fn create() -> io::Result<([Half; 2], OwnedFd)> {
+    let (mapping, file) = Mapping::create("petasos-link", SIZE)?;
+    Ok((halves(mapping)?, file))
+}
+
+/// Maps a peer's segment.
+pub(crate) fn open(file: BorrowedFd<'_>) -> io::Result<[Half; 2]> {
+    halves(Mapping::open(file, true)?)
+}
+
+fn halves(mapping: Mapping) -> io::Result<[Half; 2]> {
+    let (span, mapping) = (mapping.span(), Arc::new(mapping));
+    if span.len() != SIZE {
+        return Err(io::Error::other("the shared memory has the wrong size"));
+    }
+    let half =
+        |offset| Half { _mapping: mapping.clone(), start: span.as_ptr().wrapping_add(offset) };
+    Ok([0, SIZE / 2].map(half))
+}
+
+impl Half {
+    #[inline]
+    fn words(&self) -> &Words {
+        // SAFETY: `start` is aligned, with half of `SIZE` mapped behind it. Any bytes are valid
+        // atomics, and atomics may change at any time.
+        unsafe { &*self.start.cast() }
+    }
+
+    fn bytes(&self, offset: usize, len: usize) -> *mut u8 {
+        assert!(offset <= BYTES && len <= BYTES - offset, "the ring wraps its own positions");
+        self.start.wrapping_add(size_of::<Words>() + offset)
+    }
+
+    /// The word that holds `key` for as long as that loan lasts.
+    pub(super) fn loan(&self, key: u64) -> &AtomicU64 {
+        &self.words().loans[key as usize % MAX_LOANS]
+    }
+
+    pub(super) fn heap_denied(&self) -> &AtomicU64 {
+        &self.words().heap_denied.0
+    }
+}
+
+impl Memory for Half {
+    type Word = AtomicU64;
+    const SLOTS: u64 = SLOTS as u64;
+    const BYTES: u64 = BYTES as u64;
+    const MAX_FRAME: usize = (16 << 10) + PLACED_HEAD;
+
+    #[inline]
+    fn control(&self, word: Control) -> &AtomicU64 {
+        match word {
+            Control::ConsumedSlots => &self.words().consumed.0[0],
+            Control::ConsumedBytes => &self.words().consumed.0[1],
+            Control::ReaderAsleep => &self.words().reader_asleep.0,
+            Control::WriterAsleep => &self.words().writer_asleep.0,
+        }
+    }
+
+    #[inline]
+    fn slot(&self, index: usize) -> &[AtomicU64; SLOT_WORDS] {
+        &self.words().slots[index]
+    }
+
+    fn write(&self, offset: usize, from: &[u8]) {
+        // SAFETY: `bytes` checks the range, and no reference to those bytes ever exists. A peer
+        // that breaks the protocol can only change what it reads itself.
+        unsafe { from.as_ptr().copy_to_nonoverlapping(self.bytes(offset, from.len()), from.len()) }
+    }
+
+    fn read(&self, offset: usize, into: &mut [u8]) {
+        // SAFETY: as above. A peer that writes meanwhile can only garble this private copy, which
+        // is validated afterwards.
+        unsafe {
+            self.bytes(offset, into.len()).copy_to_nonoverlapping(into.as_mut_ptr(), into.len())
+        }
+    }
+}
+
+impl Word for AtomicU64 {
+    #[inline]
+    fn load(&self, order: Ordering) -> u64 {
+        self.load(order)
+    }
+
+    #[inline]
+    fn store(&self, value: u64, order: Ordering) {
+        self.store(value, order);
+    }
+
+    #[inline]
+    fn swap(&self, value: u64, order: Ordering) -> u64 {
+        self.swap(value, order)
+    }
+
+    #[inline]
+    fn fence(order: Ordering) {
+        fence(order);
+    }
+}

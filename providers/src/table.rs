@@ -1,0 +1,95 @@
+//! The table from address scheme to provider.
+
+use std::net::SocketAddr;
+
+use petasos_na::provider::{Endpoint, Provider, Reach, Role, Route, Transports};
+use petasos_na::{Error, ErrorKind, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::loopback::{self, Loopback};
+use crate::shm::{self, Shm, ShmConfig};
+use crate::{host, tcp::Tcp};
+
+/// The schemes that an error suggests.
+const SCHEMES: &[&str] = &["shm", "tcp"];
+
+/// The settings of each transport that has any.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct TransportConfig {
+    /// `shm://`.
+    pub shm: ShmConfig,
+}
+
+/// Every transport that Petasos has.
+#[derive(Debug)]
+pub struct Table {
+    config: TransportConfig,
+}
+
+impl Table {
+    /// The table, with these settings.
+    pub fn new(config: TransportConfig) -> Self {
+        Self { config }
+    }
+}
+
+impl Transports for Table {
+    fn resolve(&self, endpoint: &Endpoint, role: Role) -> Result<Vec<Route>> {
+        let over_ip = |scheme, reach| {
+            let addresses = host::resolve(endpoint, role)?.into_iter();
+            Ok(addresses.map(|address: SocketAddr| route(scheme, address, reach)).collect())
+        };
+        match endpoint.scheme() {
+            "tcp" => over_ip("tcp", Reach::Stream),
+            "shm" | "sm" | "na+sm" => {
+                Ok(vec![route("shm", shm::name(endpoint, role)?, Reach::Host)])
+            }
+            _ => Err(unknown_scheme(endpoint)),
+        }
+    }
+
+    fn open(&self, route: &Route) -> Result<Box<dyn Provider>> {
+        Ok(match route.endpoint.scheme() {
+            loopback::SCHEME => Box::new(Loopback::default()),
+            "tcp" => Box::new(Tcp::new()?),
+            "shm" => Box::new(Shm::new(&self.config.shm)?),
+            _ => return Err(unknown_scheme(&route.endpoint)),
+        })
+    }
+
+    fn loopback(&self) -> Route {
+        route(loopback::SCHEME, "", Reach::Process)
+    }
+}
+
+fn route(scheme: &str, location: impl std::fmt::Display, reach: Reach) -> Route {
+    Route { endpoint: Endpoint::new(scheme, location), instance: scheme.into(), reach }
+}
+
+/// Where to listen to be reached by whoever can reach `target`: the same transport, on the address
+/// of this host that faces it, with a free port or name.
+pub fn return_endpoint(table: &Table, target: &Endpoint) -> Result<Endpoint> {
+    let routes = table.resolve(target, Role::Connect)?;
+    let target = routes.first().map_or(target, |route| &route.endpoint);
+    Ok(match host::numeric(target) {
+        Ok(address) => Endpoint::new(target.scheme(), SocketAddr::new(host::facing(address)?, 0)),
+        Err(_) => Endpoint::new(target.scheme(), ""),
+    })
+}
+
+fn unknown_scheme(endpoint: &Endpoint) -> Error {
+    let scheme = endpoint.scheme();
+    let hint = match closest(scheme, SCHEMES.iter().copied()) {
+        Some(closest) => format!("did you mean {closest}://?"),
+        None => format!("use one of {}", SCHEMES.join(", ")),
+    };
+    Error::new(ErrorKind::InvalidInput, format!("\"{scheme}\" is not a transport; {hint}"))
+}
+
+/// The one of `known` that `typed` is probably a slip for.
+fn closest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let scored = known.into_iter().map(|name| (strsim::damerau_levenshtein(typed, name), name));
+    scored.min().filter(|(distance, name)| *distance <= 1 + name.len() / 4).map(|(_, name)| name)
+}

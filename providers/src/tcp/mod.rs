@@ -1,0 +1,234 @@
+//! `tcp://`: frames over the kernel's TCP.
+
+pub(crate) mod framing;
+mod stream;
+
+use std::io;
+use std::net::{Shutdown, SocketAddr};
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use petasos_na::provider::{Caps, ConnId, ConnInfo, Endpoint, Full, Provider, Sink, Time};
+use petasos_na::{Error, Result};
+use slab::Slab;
+use socket2::{Domain, Socket, Type};
+
+use self::framing::MAX_FRAME;
+use self::stream::Stream;
+use crate::acceptor::{Acceptor, LISTENER};
+use crate::host;
+use crate::poller::{Interest, Poller};
+
+const READ_BUFFER: usize = 64 << 10;
+/// While one connection has all the traffic it is read directly, which saves a system call on each
+/// message, and the others are looked at this often.
+const POLL_INTERVAL: Duration = Duration::from_micros(10);
+
+pub(crate) struct Tcp {
+    poller: Poller,
+    acceptor: Acceptor,
+    conns: Slab<Conn>,
+    /// Connections that have gathered frames since the last flush.
+    unflushed: Vec<usize>,
+    /// Every connection reads into this, and borrows that to write, so an idle one owns no buffer.
+    read_buffer: Box<[u8]>,
+    spare: Vec<u8>,
+    /// The only connection that was ready at the last poll that found any.
+    lone: Option<usize>,
+    next_poll: Time,
+}
+
+struct Conn {
+    stream: Stream,
+    remote: SocketAddr,
+    state: State,
+    /// Whether the poller also reports when the socket is writable.
+    watching_output: bool,
+}
+
+#[derive(PartialEq)]
+enum State {
+    Connecting,
+    Open,
+    /// Reported down, and out of the poller.
+    Ended,
+}
+
+impl Tcp {
+    pub fn new() -> Result<Self> {
+        Ok(Self {
+            poller: Poller::new()?,
+            acceptor: Acceptor::default(),
+            conns: Slab::new(),
+            unflushed: Vec::new(),
+            read_buffer: vec![0; READ_BUFFER].into(),
+            spare: Vec::new(),
+            lone: None,
+            next_poll: Time::ZERO,
+        })
+    }
+
+    fn add(&mut self, socket: Socket, remote: SocketAddr, state: State) -> io::Result<ConnId> {
+        let (entry, watching_output) = (self.conns.vacant_entry(), state == State::Connecting);
+        let (id, stream) = (entry.key(), Stream::new(socket)?);
+        self.poller.add(&stream.socket, id as u64, interest(watching_output))?;
+        entry.insert(Conn { stream, remote, state, watching_output });
+        Ok(ConnId(id))
+    }
+
+    fn accept(&mut self, now: Time, sink: &mut dyn Sink) {
+        for (socket, remote) in self.acceptor.accept(&self.poller, now) {
+            // A connection that cannot be set up is closed, which its peer reports.
+            if let Some(remote) = remote.as_socket()
+                && let Ok(conn) = self.add(socket, remote, State::Open)
+            {
+                sink.up(conn, info(remote));
+            }
+        }
+    }
+
+    /// Acts on what the poller says of a connection. Returns whether anything happened.
+    #[inline]
+    fn serve(&mut self, id: usize, ready: Interest, sink: &mut dyn Sink) -> bool {
+        let Some(conn) = self.conns.get_mut(id).filter(|conn| conn.state != State::Ended) else {
+            return false;
+        };
+        let mut result = Ok(ready != Interest::IN);
+        if conn.state == State::Connecting {
+            match conn.stream.socket.take_error() {
+                Ok(None) => sink.up(ConnId(id), info(conn.remote)),
+                Ok(Some(error)) | Err(error) => result = Err(Error::from(error)),
+            }
+            conn.state = State::Open;
+        } else if ready.contains(Interest::OUT) {
+            conn.stream.write(&[], &mut self.spare);
+            if !conn.stream.blocked {
+                sink.writable(ConnId(id));
+            }
+        }
+        if ready != Interest::OUT {
+            let read =
+                |moved| Ok(conn.stream.read(ConnId(id), &mut self.read_buffer, sink)? || moved);
+            result = result.and_then(read);
+        }
+        conn.update_interest(id, &self.poller);
+        result.unwrap_or_else(|error| {
+            conn.state = State::Ended;
+            self.poller.remove(&conn.stream.socket);
+            sink.down(ConnId(id), error);
+            true
+        })
+    }
+}
+
+impl Conn {
+    #[inline]
+    fn update_interest(&mut self, id: usize, poller: &Poller) {
+        let wanted = self.stream.blocked;
+        if wanted != self.watching_output {
+            // This allocates nothing, and fails only for a connection that has ended.
+            let _ = poller.modify(&self.stream.socket, id as u64, interest(wanted));
+            self.watching_output = wanted;
+        }
+    }
+}
+
+fn interest(output: bool) -> Interest {
+    if output { Interest::IN | Interest::OUT } else { Interest::IN }
+}
+
+fn info(remote: SocketAddr) -> ConnInfo {
+    ConnInfo { max_frame: MAX_FRAME, remote: Endpoint::new("tcp", remote), credentials: None }
+}
+
+fn socket_for(address: SocketAddr) -> io::Result<Socket> {
+    Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
+}
+
+impl Provider for Tcp {
+    fn caps(&self) -> Caps {
+        Caps { direct: None, reports_death: true }
+    }
+
+    fn listen(&mut self, at: &Endpoint) -> Result<Endpoint> {
+        let address = host::numeric(at)?;
+        let socket = socket_for(address)?;
+        // A restarted server must get its port back while old connections linger.
+        socket.set_reuse_address(true)?;
+        socket.bind(&address.into())?;
+        let bound = socket.local_addr()?.as_socket().unwrap_or(address);
+        self.acceptor.add(&self.poller, socket)?;
+        Ok(Endpoint::new("tcp", host::advertised(bound)?))
+    }
+
+    fn connect(&mut self, to: &Endpoint, _now: Time) -> Result<ConnId> {
+        let address = host::numeric(to)?;
+        let socket = socket_for(address)?;
+        match socket.connect(&address.into()) {
+            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error.into()),
+            _ => Ok(self.add(socket, address, State::Connecting)?),
+        }
+    }
+
+    fn close(&mut self, conn: ConnId) {
+        self.lone.take_if(|lone| *lone == conn.0);
+        if let Some(Conn { stream, .. }) = self.conns.try_remove(conn.0) {
+            self.poller.remove(&stream.socket);
+            // A forked child's copy of the socket must not keep the connection open.
+            let _ = stream.socket.shutdown(Shutdown::Both);
+        }
+    }
+
+    #[inline]
+    fn send(&mut self, id: ConnId, head: &[u8], body: &[u8]) -> Result<(), Full> {
+        let Some(conn) = self.conns.get_mut(id.0) else { return Ok(()) };
+        if !conn.stream.has_output() && self.unflushed.last() != Some(&id.0) {
+            self.unflushed.push(id.0);
+        }
+        conn.stream.send(head, body, &mut self.spare)?;
+        conn.update_interest(id.0, &self.poller);
+        Ok(())
+    }
+
+    fn flush(&mut self, _now: Time) {
+        for id in self.unflushed.drain(..) {
+            if let Some(conn) = self.conns.get_mut(id).filter(|conn| !conn.stream.blocked) {
+                conn.stream.write(&[], &mut self.spare);
+                conn.update_interest(id, &self.poller);
+            }
+        }
+    }
+
+    fn is_drained(&mut self, conn: ConnId) -> bool {
+        self.conns.get(conn.0).is_none_or(|conn| conn.stream.is_drained())
+    }
+
+    fn poll(&mut self, now: Time, sink: &mut dyn Sink) -> bool {
+        if let Some(lone) = self.lone.filter(|_| now < self.next_poll) {
+            return self.serve(lone, Interest::IN, sink);
+        }
+        self.next_poll = now + POLL_INTERVAL;
+        self.acceptor.resume(&self.poller, now);
+        self.poller.poll();
+        let mut events = 0;
+        while let Some((token, ready)) = self.poller.pop() {
+            events += 1;
+            if token == LISTENER {
+                self.accept(now, sink);
+                continue;
+            }
+            self.serve(token as usize, ready, sink);
+            self.lone = (events == 1 && ready == Interest::IN).then_some(token as usize);
+        }
+        events > 0
+    }
+
+    fn arm(&mut self, _now: Time) -> Time {
+        self.next_poll = Time::ZERO;
+        self.acceptor.due()
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.poller.descriptor())
+    }
+}

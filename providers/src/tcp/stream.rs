@@ -1,0 +1,168 @@
+//! One TCP connection: gathering frames into few writes, and reading data into its destination.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::net::Shutdown;
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use petasos_na::provider::{ConnId, Full, Sink};
+use petasos_na::{Error, ErrorKind, Result};
+use rustix::io::Errno;
+use rustix::net::{RecvAncillaryBuffer, RecvFlags};
+use socket2::{Socket, TcpKeepalive};
+
+use super::framing::Framing;
+
+/// Gathered frames are written once they reach this size; a frame this long is not gathered.
+const GATHER: usize = 32 << 10;
+/// The bytes that one connection may read in one poll.
+const READ_TURN: usize = 1 << 20;
+/// How much is read past placed data: enough for the next head, and little to copy if it is data.
+const LOOKAHEAD: usize = 512;
+/// A peer that vanishes while its link is idle is noticed after about two minutes.
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
+    .with_time(Duration::from_secs(60))
+    .with_interval(Duration::from_secs(10))
+    .with_retries(6);
+
+pub(super) struct Stream {
+    pub socket: Socket,
+    framing: Framing,
+    /// Bytes that the kernel has not taken, from `written` on.
+    out: Vec<u8>,
+    written: usize,
+    /// Whether the kernel's buffer was full at the last write.
+    pub blocked: bool,
+    /// Whether a write failed. What the peer sent before is still read; that reports the end.
+    broken: bool,
+}
+
+impl Stream {
+    pub fn new(socket: Socket) -> io::Result<Self> {
+        socket.set_tcp_nodelay(true)?;
+        socket.set_tcp_keepalive(&KEEPALIVE)?;
+        let framing = Framing::default();
+        Ok(Self { socket, framing, out: Vec::new(), written: 0, blocked: false, broken: false })
+    }
+
+    pub fn has_output(&self) -> bool {
+        !self.out.is_empty()
+    }
+
+    /// Takes a frame. `spare` is a buffer that the connections of a provider pass around.
+    #[inline]
+    pub fn send(&mut self, head: &[u8], body: &[u8], spare: &mut Vec<u8>) -> Result<(), Full> {
+        if self.blocked {
+            return Err(Full);
+        }
+        if self.out.capacity() == 0 {
+            std::mem::swap(&mut self.out, spare);
+        }
+        self.out.extend_from_slice(&((head.len() + body.len()) as u32).to_le_bytes());
+        self.out.extend_from_slice(head);
+        if self.out.len() + body.len() < GATHER {
+            self.out.extend_from_slice(body);
+        } else {
+            self.write(body, spare);
+        }
+        Ok(())
+    }
+
+    /// Writes what is gathered and then `body`. What the kernel does not take is copied, so that
+    /// no pointer to the engine's memory outlives the call.
+    pub fn write(&mut self, body: &[u8], spare: &mut Vec<u8>) {
+        let gathered = &self.out[self.written..];
+        let total = gathered.len() + body.len();
+        let result = match body {
+            _ if self.broken || total == 0 => Ok(total),
+            [] => self.socket.send_with_flags(gathered, libc::MSG_NOSIGNAL),
+            _ => self
+                .socket
+                .send_vectored_with_flags(&[gathered, body].map(IoSlice::new), libc::MSG_NOSIGNAL),
+        };
+        let taken = match result {
+            Ok(taken) => taken,
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
+                ) =>
+            {
+                0
+            }
+            Err(_) => {
+                self.broken = true;
+                // Whatever the error was, the stream now has a hole: make sure that reading ends.
+                let _ = self.socket.shutdown(Shutdown::Both);
+                total
+            }
+        };
+        self.blocked = taken < total;
+        if self.blocked {
+            let of_gathered = taken.min(gathered.len());
+            self.written += of_gathered;
+            self.out.extend_from_slice(&body[taken - of_gathered..]);
+        } else {
+            self.out.clear();
+            self.written = 0;
+            let emptied = std::mem::take(&mut self.out);
+            if emptied.capacity() > spare.capacity() {
+                *spare = emptied;
+            }
+        }
+    }
+
+    /// Reads what has arrived, up to its share. Returns whether there was anything.
+    #[inline]
+    pub fn read(&mut self, conn: ConnId, buffer: &mut [u8], sink: &mut dyn Sink) -> Result<bool> {
+        let mut total = 0;
+        while total < READ_TURN {
+            let (result, placed, room) = match self.framing.destination(conn, sink) {
+                Some(destination) => {
+                    let placed = destination.len();
+                    let mut parts = [destination, &mut buffer[..LOOKAHEAD]].map(IoSliceMut::new);
+                    let mut control = RecvAncillaryBuffer::default();
+                    let result = rustix::net::recvmsg(
+                        &self.socket,
+                        &mut parts,
+                        &mut control,
+                        RecvFlags::empty(),
+                    );
+                    (result.map(|message| message.bytes), placed, placed + LOOKAHEAD)
+                }
+                None => {
+                    let result = rustix::net::recv(&self.socket, &mut *buffer, RecvFlags::empty());
+                    (result.map(|(count, _)| count), 0, buffer.len())
+                }
+            };
+            let count = match result {
+                Err(Errno::AGAIN | Errno::INTR) => break,
+                Ok(0) => return Err(ended("the peer closed the connection")),
+                Err(error) => return Err(ended(&io::Error::from(error).to_string())),
+                Ok(count) => count,
+            };
+            if placed > 0 {
+                self.framing.advance(conn, count.min(placed), sink);
+            }
+            self.framing.feed(conn, &buffer[..count.saturating_sub(placed)], sink)?;
+            total += count;
+            if count < room {
+                break;
+            }
+        }
+        Ok(total > 0)
+    }
+
+    /// Whether the peer's kernel has everything. Until then, closing could lose some.
+    pub fn is_drained(&self) -> bool {
+        let mut unacknowledged: libc::c_int = 0;
+        // SAFETY: this request writes one `int`, to the place given.
+        let failed =
+            unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::TIOCOUTQ, &mut unacknowledged) };
+        self.broken || self.out.is_empty() && (failed != 0 || unacknowledged == 0)
+    }
+}
+
+fn ended(cause: &str) -> Error {
+    Error::new(ErrorKind::Disconnected, format!("{cause}; its process may have ended"))
+}
