@@ -1,0 +1,233 @@
+//! Handles: what a peer needs to reach exposed memory, and their encoding.
+
+use std::fmt;
+use std::ops::{Bound, RangeBounds};
+use std::sync::Arc;
+
+use petasos_na::engine::{Exposure, Key};
+use petasos_na::{Error, ErrorKind, Result};
+use serde::de::{self, Deserializer, SeqAccess, Visitor};
+use serde::ser::Serializer;
+use smallvec::SmallVec;
+use zerocopy::little_endian::{U16, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use crate::Bulk;
+use crate::inline::Inline;
+use crate::plan::MemoryKind;
+
+const VERSION: u8 = 1;
+
+/// What a handle is for. It is checked on decoding, to catch a mix-up early; the owner checks too.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Purpose {
+    Read = 1,
+    Write = 2,
+    Atomics32 = 3,
+    Atomics64 = 4,
+}
+
+#[derive(Clone)]
+pub(crate) struct Handle {
+    pub owner: u64,
+    /// Where the owner listens. It is parsed only if it is followed.
+    pub addr: Option<Arc<str>>,
+    pub key: Key,
+    /// Whether the key is already that of a part, and cannot be narrowed again.
+    narrowed: bool,
+    /// Where this handle's bytes begin in the exposure. With `len`, it does not overflow.
+    pub offset: u64,
+    pub len: u64,
+    pub kind: MemoryKind,
+    pub inline: Inline,
+}
+
+/// A handle is one string of bytes: this, the address, and then any inline data.
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct Encoded {
+    version: u8,
+    purpose: u8,
+    kind: u8,
+    narrowed: u8,
+    owner: U64,
+    key: [u8; 36],
+    offset: U64,
+    len: U64,
+    addr_len: U16,
+}
+
+impl Handle {
+    pub fn new(bulk: &Bulk, exposure: &Exposure, len: u64, kind: MemoryKind) -> Self {
+        let (owner, addr, key) = (bulk.node.incarnation(), bulk.addr.clone(), exposure.key());
+        Self { owner, addr, key, narrowed: false, offset: 0, len, kind, inline: Inline::None }
+    }
+
+    /// The offset in the exposure and the length of `range`, if it lies inside this handle.
+    pub fn locate(&self, range: impl RangeBounds<u64>) -> Result<(u64, u64)> {
+        let start = match range.start_bound() {
+            Bound::Included(start) => Some(*start),
+            Bound::Excluded(start) => start.checked_add(1),
+            Bound::Unbounded => Some(0),
+        };
+        let end = match range.end_bound() {
+            Bound::Included(end) => end.checked_add(1),
+            Bound::Excluded(end) => Some(*end),
+            Bound::Unbounded => Some(self.len),
+        };
+        match (start, end) {
+            (Some(start), Some(end)) if start <= end && end <= self.len => {
+                Ok((self.offset + start, end - start))
+            }
+            _ => {
+                let [start, end] = [start, end].map(|bound| bound.unwrap_or(u64::MAX));
+                let text =
+                    format!("{start}..{end} is not a range of a handle of {} bytes", self.len);
+                Err(Error::new(ErrorKind::OutOfRange, text))
+            }
+        }
+    }
+
+    pub fn slice(&self, range: impl RangeBounds<u64>) -> Result<Self> {
+        let (offset, len) = self.locate(range)?;
+        let key = if self.narrowed { self.key } else { self.key.narrow(offset, len) };
+        Ok(Self { key, narrowed: self.narrowed || key != self.key, offset, len, ..self.clone() })
+    }
+
+    pub fn serialize<S: Serializer>(&self, purpose: Purpose, to: S) -> Result<S::Ok, S::Error> {
+        let addr = self.addr.as_deref().unwrap_or_default();
+        let encoded = Encoded {
+            version: VERSION,
+            purpose: purpose as u8,
+            kind: self.kind as u8,
+            narrowed: self.narrowed.into(),
+            owner: self.owner.into(),
+            key: self.key.to_bytes(),
+            offset: self.offset.into(),
+            len: self.len.into(),
+            addr_len: (addr.len() as u16).into(),
+        };
+        let mut bytes = SmallVec::<[u8; 256]>::from_slice(encoded.as_bytes());
+        bytes.extend_from_slice(addr.as_bytes());
+        self.inline.attach(self.offset, self.len, |data| bytes.extend_from_slice(data));
+        to.serialize_bytes(&bytes)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(
+        purpose: Purpose,
+        from: D,
+    ) -> Result<Self, D::Error> {
+        from.deserialize_bytes(purpose)
+    }
+
+    fn decode(purpose: Purpose, bytes: &[u8]) -> Result<Self, String> {
+        if let Some(version) = bytes.first().filter(|version| **version != VERSION) {
+            return Err(format!(
+                "the handle has version {version}, and this side knows version {VERSION}"
+            ));
+        }
+        let damaged = || "the handle is damaged".to_owned();
+        let (encoded, rest) = Encoded::read_from_prefix(bytes).map_err(|_| damaged())?;
+        if encoded.purpose != purpose as u8 {
+            return Err(format!("the handle is not one for {purpose:?}"));
+        }
+        let (addr, inline) =
+            rest.split_at_checked(encoded.addr_len.get().into()).ok_or_else(damaged)?;
+        let addr = str::from_utf8(addr).map_err(|_| damaged())?;
+        let (offset, len) = (encoded.offset.get(), encoded.len.get());
+        if offset.checked_add(len).is_none() || !inline.is_empty() && inline.len() as u64 != len {
+            return Err(damaged());
+        }
+        Ok(Self {
+            owner: encoded.owner.get(),
+            addr: (!addr.is_empty()).then(|| addr.into()),
+            key: Key::from_bytes(encoded.key),
+            narrowed: encoded.narrowed != 0,
+            offset,
+            len,
+            kind: MemoryKind::from_code(encoded.kind),
+            inline: Inline::received(inline, offset),
+        })
+    }
+}
+
+impl<'de> Visitor<'de> for Purpose {
+    type Value = Handle;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a handle to exposed memory")
+    }
+
+    fn visit_bytes<E: de::Error>(self, bytes: &[u8]) -> Result<Handle, E> {
+        Handle::decode(self, bytes).map_err(E::custom)
+    }
+
+    // Formats such as JSON write bytes as a list.
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Handle, A::Error> {
+        let bytes = std::iter::from_fn(|| list.next_element().transpose());
+        self.visit_bytes(&bytes.collect::<Result<Vec<u8>, _>>()?)
+    }
+}
+
+// It leaves out the key, so that logs do not grant access.
+impl fmt::Debug for Handle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Handle")
+            .field("len", &self.len)
+            .field("owner", &self.addr)
+            .finish_non_exhaustive()
+    }
+}
+
+macro_rules! handle {
+    ($(#[$doc:meta])* $name:ident, $purpose:expr) => {
+        $(#[$doc])*
+        ///
+        /// Put it into a call's arguments or reply. Whoever holds it has that access, until the
+        /// owner reclaims the memory; from then on every use is an error.
+        #[derive(Clone, Debug)]
+        pub struct $name(pub(crate) Handle);
+
+        impl $name {
+            /// The number of bytes.
+            pub fn len(&self) -> u64 {
+                self.0.len
+            }
+
+            /// Whether there are no bytes.
+            pub fn is_empty(&self) -> bool {
+                self.0.len == 0
+            }
+
+            /// A handle to a part of these bytes.
+            ///
+            /// A slice of the owner's whole handle has a key of its own, which opens nothing else.
+            /// A slice of a slice keeps the key of the first.
+            pub fn slice(&self, range: impl RangeBounds<u64>) -> Result<Self> {
+                self.0.slice(range).map(Self)
+            }
+        }
+
+        impl serde::Serialize for $name {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                self.0.serialize($purpose, serializer)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                Handle::deserialize($purpose, deserializer).map(Self)
+            }
+        }
+    };
+}
+
+handle! {
+    /// A handle to memory that a peer has exposed for reading: the source of a pull.
+    RemoteRead, Purpose::Read
+}
+
+handle! {
+    /// A handle to memory that a peer has exposed for writing: the destination of a push.
+    RemoteWrite, Purpose::Write
+}

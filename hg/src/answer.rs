@@ -1,0 +1,133 @@
+//! Answering a call exactly once, whatever its handler does.
+
+use std::any::Any;
+use std::fmt;
+use std::marker::PhantomData;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use petasos_na::engine::{Parent, Payload};
+use petasos_na::provider::{ErrorExt, Time};
+use serde::Serialize;
+
+use crate::registry::Entry;
+use crate::rpc::{APPLICATION_ERROR, OK};
+use crate::{EngineHandle, Error, ErrorKind, Result, codec};
+
+/// A call during its dispatch. Most are answered then, and never need an [`Answer`].
+pub(crate) struct Serving<'a> {
+    pub engine: &'a EngineHandle,
+    pub entry: &'a Arc<Entry>,
+    pub parent: Parent,
+    pub one_way: bool,
+    pub started: Time,
+    /// When it was answered. The next call of the batch starts from this reading of the clock.
+    pub ended: Option<Time>,
+}
+
+impl Serving<'_> {
+    /// Answers with what the handler returned, or with why it returned nothing.
+    #[inline]
+    pub fn answer<R: Serialize, E: Serialize>(&mut self, result: Result<Result<R, E>>) {
+        let (mut reply, succeeded) = (Payload::new(), matches!(result, Ok(Ok(_))));
+        let encoded = contain(|| {
+            let result = result?;
+            reply.push(if result.is_ok() { OK } else { APPLICATION_ERROR });
+            let encoded = match &result {
+                _ if self.one_way => Ok(()),
+                Ok(value) => codec::encode(value, &mut reply),
+                Err(error) => codec::encode(error, &mut reply),
+            };
+            encoded.map_err(|error| error.context("cannot encode the reply").mark_as_run())
+        });
+        if let Err(error) = &encoded {
+            tracing::debug!(rpc = self.entry.name, %error, "a call failed");
+        }
+        let node = &self.engine.0.node;
+        let ended = *self.ended.insert(node.now());
+        self.entry.tally.record(ended - self.started, succeeded && encoded.is_ok());
+        node.answer(self.parent, encoded.map(|()| &mut reply));
+    }
+
+    /// Takes on the duty to answer later.
+    pub fn defer(&self) -> Answer {
+        let Self { engine, entry, parent, one_way, started, .. } = *self;
+        Answer {
+            engine: engine.clone(),
+            entry: entry.clone(),
+            parent,
+            one_way,
+            started,
+            sent: false,
+        }
+    }
+}
+
+/// The duty to answer a call. Dropping it answers with an error.
+pub(crate) struct Answer {
+    engine: EngineHandle,
+    entry: Arc<Entry>,
+    parent: Parent,
+    one_way: bool,
+    started: Time,
+    sent: bool,
+}
+
+impl Answer {
+    pub fn send<R: Serialize, E: Serialize>(&mut self, result: Result<Result<R, E>>) {
+        if !std::mem::replace(&mut self.sent, true) {
+            let Self { ref engine, ref entry, parent, one_way, started, .. } = *self;
+            Serving { engine, entry, parent, one_way, started, ended: None }.answer(result);
+        }
+    }
+}
+
+impl Drop for Answer {
+    fn drop(&mut self) {
+        if !self.sent {
+            let what =
+                if std::thread::panicking() { "panicked" } else { "was dropped without a reply" };
+            let error = Error::new(ErrorKind::HandlerFailed, format_args!("the handler {what}"));
+            self.send::<(), ()>(Err(error.mark_as_run()));
+        }
+    }
+}
+
+/// Runs the program's code, and turns a panic into the error for the caller.
+#[inline]
+pub(crate) fn contain<T>(code: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(code)).unwrap_or_else(|panic| Err(panicked(&*panic)))
+}
+
+#[cold]
+fn panicked(panic: &(dyn Any + Send)) -> Error {
+    let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+    let text = format!("the handler panicked: {}", text.unwrap_or("no message"));
+    Error::new(ErrorKind::HandlerFailed, text).mark_as_run()
+}
+
+/// The reply to a call, to be sent later and from any thread. Dropping it sends an error.
+///
+/// Until then the call counts against the limits on calls in flight, even if its caller has gone.
+#[must_use = "dropping a responder fails its call"]
+pub struct Responder<R, E = Error> {
+    answer: Answer,
+    types: PhantomData<fn(R, E)>,
+}
+
+impl<R: Serialize, E: Serialize> Responder<R, E> {
+    pub(crate) fn new(answer: Answer) -> Self {
+        Self { answer, types: PhantomData }
+    }
+
+    /// Sends the reply, or the application error.
+    pub fn send(mut self, result: Result<R, E>) {
+        self.answer.send(Ok(result));
+    }
+}
+
+impl<R, E> fmt::Debug for Responder<R, E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Responder").field("rpc", &self.answer.entry.name).finish_non_exhaustive()
+    }
+}

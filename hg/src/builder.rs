@@ -1,0 +1,147 @@
+//! Building an engine.
+
+use std::fmt;
+use std::future::Future;
+use std::io::Read;
+use std::path::Path;
+use std::pin::Pin;
+use std::time::Duration;
+
+use petasos_na::engine::{Node, Options};
+use petasos_na::provider::{addr_of, endpoints};
+use petasos_providers::{Table, return_endpoint};
+
+use crate::{Addr, Config, Engine, Error, ErrorKind, Result, ToAddr};
+
+/// A call's handler, for the executor given to [`Builder::spawner`].
+pub type HandlerTask = Pin<Box<dyn Future<Output = ()> + Send>>;
+
+pub(crate) type Spawner = Box<dyn Fn(HandlerTask) + Send + Sync>;
+
+const SECRET_LEN: std::ops::RangeInclusive<usize> = 16..=4096;
+const MAX_WORKERS: usize = 4096;
+
+/// Builds an [`Engine`]. Mistakes are reported by [`build`](Self::build).
+#[must_use = "a builder does nothing until .build()"]
+pub struct Builder {
+    config: Config,
+    listen: Vec<Result<Addr>>,
+    facing: Vec<Result<Addr>>,
+    background: bool,
+    spawner: Option<Spawner>,
+}
+
+impl Builder {
+    pub(crate) fn new() -> Self {
+        Self {
+            config: Config::default(),
+            listen: Vec::new(),
+            facing: Vec::new(),
+            background: true,
+            spawner: None,
+        }
+    }
+
+    /// Listens at `addr` too. Port 0, or no name, picks a free one, and a bare scheme such as
+    /// `tcp://` listens on loopback.
+    pub fn listen(mut self, addr: impl ToAddr) -> Self {
+        let missing = || Error::new(ErrorKind::InvalidInput, "the address to listen on is empty");
+        self.listen.push(
+            addr.to_addr().and_then(|addr| (!addr.is_empty()).then_some(addr).ok_or_else(missing)),
+        );
+        self
+    }
+
+    /// Listens so that `server` and its neighbours can connect: on its transports, at this host's
+    /// address that faces it. A client needs this only if its handles are passed to other servers.
+    pub fn listen_facing(mut self, server: impl ToAddr) -> Self {
+        self.facing.push(server.to_addr());
+        self
+    }
+
+    /// Replaces all settings.
+    pub fn config(mut self, config: Config) -> Self {
+        self.config = config;
+        self
+    }
+
+    /// Changes some settings.
+    ///
+    /// ```
+    /// let engine = petasos::Engine::builder().configure(|config| config.limits.max_calls = 64).build()?;
+    /// # Ok::<(), petasos::Error>(())
+    /// ```
+    pub fn configure(mut self, change: impl FnOnce(&mut Config)) -> Self {
+        change(&mut self.config);
+        self
+    }
+
+    /// Sets whether a background thread drives the engine while no thread waits on it, as it does
+    /// by default. Without one, nothing happens outside `wait`, `block_on` and `progress`.
+    pub fn background(mut self, background: bool) -> Self {
+        self.background = background;
+        self
+    }
+
+    /// Has `spawn` run async handlers, in place of the progress loop: on tokio, say, so that they
+    /// can use its timers and sockets.
+    pub fn spawner(mut self, spawn: impl Fn(HandlerTask) + Send + Sync + 'static) -> Self {
+        self.spawner = Some(Box::new(spawn));
+        self
+    }
+
+    /// Builds the engine, which is listening when this returns.
+    pub fn build(self) -> Result<Engine> {
+        let Config { spin, spin_time, workers, secret_file, limits, bulk, transports } =
+            self.config;
+        if !(1..=MAX_WORKERS).contains(&workers) {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                format!("workers must be from 1 to {MAX_WORKERS}"),
+            ));
+        }
+        let table = Table::new(transports);
+        let facing = self.facing.into_iter().map(|server| facing(&table, &server?));
+        let node = Node::new(Options {
+            limits,
+            listen: self.listen.into_iter().chain(facing).collect::<Result<_>>()?,
+            transports: Box::new(table),
+            secret: secret_file.as_deref().map(read_secret).transpose()?,
+            spin: if spin { Duration::MAX } else { spin_time },
+            world: None,
+        })?;
+        Engine::start(node, bulk, workers, self.spawner, self.background)
+    }
+}
+
+/// One endpoint for each of the server's transports that this host has.
+fn facing(table: &Table, server: &Addr) -> Result<Addr> {
+    let each = endpoints(server).iter().map(|endpoint| return_endpoint(table, endpoint));
+    let (found, failed): (Vec<_>, Vec<_>) = each.partition(Result::is_ok);
+    let chosen = if found.is_empty() { failed } else { found };
+    addr_of(chosen.into_iter().collect::<Result<Vec<_>>>()?)
+}
+
+fn read_secret(path: &Path) -> Result<Vec<u8>> {
+    let what = || format!("cannot use the secret_file {}", path.display());
+    let mut bytes = Vec::new();
+    let read =
+        std::fs::File::open(path).and_then(|file| file.take(1 << 16).read_to_end(&mut bytes));
+    read.map_err(|error| Error::from(error).context(what()))?;
+    let secret = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
+    if !SECRET_LEN.contains(&secret.len()) {
+        let text =
+            "it must hold 16 to 4096 bytes; make one with \"head -c 32 /dev/urandom | base64\"";
+        return Err(Error::new(ErrorKind::InvalidInput, text).context(what()));
+    }
+    Ok(secret.to_vec())
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder")
+            .field("config", &self.config)
+            .field("listen", &self.listen)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,272 @@
+//! A wrapper around every part of a serde deserializer, which bounds what hostile bytes can cost.
+//!
+//! It limits nesting, and the memory of lists and maps. And it has strings and bytes borrowed from
+//! the input, so that their lengths are checked before anything is allocated.
+
+use std::cell::Cell;
+use std::fmt;
+
+use serde::de::{
+    DeserializeSeed, Deserializer, EnumAccess, Error, MapAccess, SeqAccess, VariantAccess, Visitor,
+};
+
+const MAX_DEPTH: u16 = 128;
+/// Lists and maps may take this much memory, and `EXPANSION` times the input beyond it.
+const BASE_MEMORY: usize = 64 << 20;
+const EXPANSION: usize = 32;
+/// What an element is charged at least, so that empty ones cannot go on for ever.
+const MIN_CHARGE: usize = 16;
+
+pub(super) struct Budget {
+    input: usize,
+    memory: Cell<usize>,
+}
+
+impl Budget {
+    #[inline]
+    pub fn new(input: usize) -> Self {
+        Self {
+            input,
+            memory: Cell::new(input.saturating_mul(EXPANSION).saturating_add(BASE_MEMORY)),
+        }
+    }
+}
+
+pub(super) struct Guarded<'a, T> {
+    inner: T,
+    level: Level<'a>,
+}
+
+#[derive(Clone, Copy)]
+struct Level<'a> {
+    budget: &'a Budget,
+    depth: u16,
+    /// Whether the input, not the type, says how many elements there are.
+    open_ended: bool,
+}
+
+impl<'a, T> Guarded<'a, T> {
+    #[inline]
+    pub fn new(inner: T, budget: &'a Budget) -> Self {
+        Self { inner, level: Level { budget, depth: 0, open_ended: false } }
+    }
+}
+
+impl<'a> Level<'a> {
+    #[inline]
+    fn guard<T>(self, inner: T) -> Guarded<'a, T> {
+        Guarded { inner, level: self }
+    }
+
+    #[inline]
+    fn descend<T, E: Error>(self, inner: T, open_ended: bool) -> Result<Guarded<'a, T>, E> {
+        if self.depth >= MAX_DEPTH {
+            return Err(E::custom(format_args!("a value is nested more than {MAX_DEPTH} deep")));
+        }
+        Ok(Self { depth: self.depth + 1, open_ended, ..self }.guard(inner))
+    }
+
+    #[inline]
+    fn charge<T, E: Error>(self) -> Result<(), E> {
+        if self.open_ended {
+            let left = self.budget.memory.get().checked_sub(size_of::<T>().max(MIN_CHARGE));
+            self.budget
+                .memory
+                .set(left.ok_or_else(|| E::custom("a value would take too much memory"))?);
+        }
+        Ok(())
+    }
+
+    /// Types reserve room by this, and some of them trust it.
+    #[inline]
+    fn hint(self, claimed: Option<usize>) -> Option<usize> {
+        claimed
+            .map(|claimed| if self.open_ended { claimed.min(self.budget.input) } else { claimed })
+    }
+}
+
+impl<'de, T: DeserializeSeed<'de>> DeserializeSeed<'de> for Guarded<'_, T> {
+    type Value = T::Value;
+
+    #[inline]
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<T::Value, D::Error> {
+        self.inner.deserialize(self.level.guard(deserializer))
+    }
+}
+
+macro_rules! leaves {
+    ($($method:ident $(as $inner:ident)?),*) => {$(
+        #[inline]
+        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, T::Error> {
+            leaves!(@call self, visitor, $($inner)? $method)
+        }
+    )*};
+    (@call $self:ident, $visitor:ident, $method:ident $($replaced:ident)?) => {
+        $self.inner.$method($visitor)
+    };
+}
+
+macro_rules! branches {
+    ($($method:ident($($argument:ident: $type:ty),*) $open_ended:literal;)*) => {$(
+        #[inline]
+        fn $method<V: Visitor<'de>>(self, $($argument: $type,)* visitor: V) -> Result<V::Value, T::Error> {
+            self.inner.$method($($argument,)* self.level.descend(visitor, $open_ended)?)
+        }
+    )*};
+}
+
+type Names = &'static [&'static str];
+
+impl<'de, T: Deserializer<'de>> Deserializer<'de> for Guarded<'_, T> {
+    type Error = T::Error;
+
+    leaves! {
+        deserialize_bool, deserialize_char, deserialize_unit, deserialize_f32, deserialize_f64,
+        deserialize_i8, deserialize_i16, deserialize_i32, deserialize_i64, deserialize_i128,
+        deserialize_u8, deserialize_u16, deserialize_u32, deserialize_u64, deserialize_u128,
+        deserialize_str, deserialize_string as deserialize_str,
+        deserialize_bytes, deserialize_byte_buf as deserialize_bytes,
+        // The format does not describe itself, so these three are errors.
+        deserialize_any, deserialize_identifier, deserialize_ignored_any
+    }
+
+    branches! {
+        deserialize_seq() true;
+        deserialize_map() true;
+        deserialize_option() false;
+        deserialize_tuple(len: usize) false;
+        deserialize_newtype_struct(name: &'static str) false;
+        deserialize_tuple_struct(name: &'static str, len: usize) false;
+        deserialize_struct(name: &'static str, fields: Names) false;
+        deserialize_enum(name: &'static str, variants: Names) false;
+    }
+
+    fn deserialize_unit_struct<V: Visitor<'de>>(
+        self,
+        name: &'static str,
+        visitor: V,
+    ) -> Result<V::Value, T::Error> {
+        self.inner.deserialize_unit_struct(name, visitor)
+    }
+
+    fn is_human_readable(&self) -> bool {
+        false
+    }
+}
+
+impl<'de, T: Visitor<'de>> Visitor<'de> for Guarded<'_, T> {
+    type Value = T::Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.inner.expecting(f)
+    }
+
+    #[inline]
+    fn visit_none<E: Error>(self) -> Result<T::Value, E> {
+        self.inner.visit_none()
+    }
+
+    #[inline]
+    fn visit_some<D: Deserializer<'de>>(self, value: D) -> Result<T::Value, D::Error> {
+        self.inner.visit_some(self.level.guard(value))
+    }
+
+    #[inline]
+    fn visit_newtype_struct<D: Deserializer<'de>>(self, value: D) -> Result<T::Value, D::Error> {
+        self.inner.visit_newtype_struct(self.level.guard(value))
+    }
+
+    #[inline]
+    fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<T::Value, A::Error> {
+        self.inner.visit_seq(self.level.guard(list))
+    }
+
+    #[inline]
+    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<T::Value, A::Error> {
+        self.inner.visit_map(self.level.guard(map))
+    }
+
+    #[inline]
+    fn visit_enum<A: EnumAccess<'de>>(self, variant: A) -> Result<T::Value, A::Error> {
+        self.inner.visit_enum(self.level.guard(variant))
+    }
+}
+
+impl<'de, T: SeqAccess<'de>> SeqAccess<'de> for Guarded<'_, T> {
+    type Error = T::Error;
+
+    #[inline]
+    fn next_element_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, T::Error> {
+        let element = self.inner.next_element_seed(self.level.guard(seed))?;
+        element.iter().try_for_each(|_| self.level.charge::<S::Value, _>())?;
+        Ok(element)
+    }
+
+    #[inline]
+    fn size_hint(&self) -> Option<usize> {
+        self.level.hint(self.inner.size_hint())
+    }
+}
+
+impl<'de, T: MapAccess<'de>> MapAccess<'de> for Guarded<'_, T> {
+    type Error = T::Error;
+
+    fn next_key_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, T::Error> {
+        let key = self.inner.next_key_seed(self.level.guard(seed))?;
+        key.iter().try_for_each(|_| self.level.charge::<S::Value, _>())?;
+        Ok(key)
+    }
+
+    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, T::Error> {
+        self.level.charge::<S::Value, _>()?;
+        self.inner.next_value_seed(self.level.guard(seed))
+    }
+
+    fn size_hint(&self) -> Option<usize> {
+        self.level.hint(self.inner.size_hint())
+    }
+}
+
+impl<'de, 'a, T: EnumAccess<'de>> EnumAccess<'de> for Guarded<'a, T> {
+    type Error = T::Error;
+    type Variant = Guarded<'a, T::Variant>;
+
+    #[inline]
+    fn variant_seed<S: DeserializeSeed<'de>>(
+        self,
+        seed: S,
+    ) -> Result<(S::Value, Self::Variant), T::Error> {
+        let (index, variant) = self.inner.variant_seed(seed)?;
+        Ok((index, self.level.guard(variant)))
+    }
+}
+
+impl<'de, T: VariantAccess<'de>> VariantAccess<'de> for Guarded<'_, T> {
+    type Error = T::Error;
+
+    fn unit_variant(self) -> Result<(), T::Error> {
+        self.inner.unit_variant()
+    }
+
+    fn newtype_variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Result<S::Value, T::Error> {
+        self.inner.newtype_variant_seed(self.level.guard(seed))
+    }
+
+    fn tuple_variant<V: Visitor<'de>>(self, len: usize, visitor: V) -> Result<V::Value, T::Error> {
+        self.inner.tuple_variant(len, self.level.guard(visitor))
+    }
+
+    fn struct_variant<V: Visitor<'de>>(
+        self,
+        fields: Names,
+        visitor: V,
+    ) -> Result<V::Value, T::Error> {
+        self.inner.struct_variant(fields, self.level.guard(visitor))
+    }
+}

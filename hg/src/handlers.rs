@@ -1,0 +1,245 @@
+//! Registering handlers, and how each kind is run.
+
+use std::future::{Future, poll_fn};
+use std::pin::{Pin, pin};
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Waker};
+
+use petasos_na::engine::{Parent, Request, World};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tracing::Span;
+
+use crate::answer::{Serving, contain};
+use crate::registry::{Entry, Handler};
+use crate::rpc::Header;
+use crate::stats::Tally;
+use crate::{Call, EngineHandle, Responder, Result, Rpc, codec, lock};
+
+impl EngineHandle {
+    /// Serves `rpc` with an async handler, which is cloned for each call.
+    ///
+    /// It runs in the progress loop, unless the engine has a [spawner](crate::Builder::spawner), so
+    /// it must not block or compute for long. A panic fails that call alone.
+    ///
+    /// ```
+    /// # use std::sync::{Arc, atomic::{AtomicU64, Ordering}};
+    /// const ADD: petasos::Rpc<u64, u64> = petasos::Rpc::new("counter.add");
+    /// # let engine = petasos::Engine::new()?;
+    /// let total = Arc::new(AtomicU64::new(0));
+    /// engine.register(ADD, async move |_call, amount| Ok(total.fetch_add(amount, Ordering::Relaxed)))?;
+    /// # Ok::<(), petasos::Error>(())
+    /// ```
+    pub fn register<A, R, E, F, Fut>(&self, rpc: Rpc<A, R, E>, handler: F) -> Result<()>
+    where
+        A: DeserializeOwned + 'static,
+        R: Serialize + 'static,
+        E: Serialize + 'static,
+        F: FnOnce(Call, A) -> Fut + Clone + Send + 'static,
+        Fut: Future<Output = Result<R, E>> + Send + 'static,
+    {
+        // Only the thread that dispatches takes this lock; it is there because `F` is not `Sync`.
+        let shared = Mutex::new((handler, None));
+        self.add(
+            rpc,
+            Box::new(move |serving, request| {
+                let (handler, slot) = &mut *lock(&shared);
+                match &serving.engine.0.spawner {
+                    None => run_inline(serving, request, handler, slot),
+                    Some(spawn) => {
+                        let task = contain(|| Ok(task_for(serving, request, handler.clone())));
+                        match task {
+                            // If this panics or drops the task, the task's answer goes out as an error.
+                            Ok(task) => drop(contain(|| Ok(spawn(Box::pin(task))))),
+                            Err(error) => serving.answer::<R, E>(Err(error)),
+                        }
+                    }
+                }
+            }),
+        )
+    }
+
+    /// Serves `rpc` with a handler that may block. It runs on one of the engine's
+    /// [`workers`](crate::Config::workers); a call that expires while it waits for one never starts.
+    pub fn register_blocking<A, R, E, F>(&self, rpc: Rpc<A, R, E>, handler: F) -> Result<()>
+    where
+        A: DeserializeOwned + 'static,
+        R: Serialize + 'static,
+        E: Serialize + 'static,
+        F: Fn(Call, A) -> Result<R, E> + Send + Sync + 'static,
+    {
+        let (workers, handler) =
+            (self.attached(|attached| attached.workers.start())?, Arc::new(handler));
+        self.add(
+            rpc,
+            Box::new(move |serving, request| {
+                let (mut answer, handler, span) =
+                    (serving.defer(), handler.clone(), span(serving, &request));
+                let (call, hold) =
+                    (call(serving, &request), serving.engine.0.node.world().map(World::hold));
+                // A job that no worker takes is dropped, which answers it.
+                let _ = workers.send(Box::new(move || {
+                    let (_hold, _entered, parent) = (hold, span.enter(), call.parent);
+                    let run = || call.check().and_then(|()| Ok(handler(call, arguments(request)?)));
+                    answer.send(parent.enter_blocking(|| contain(run)));
+                }));
+            }),
+        )
+    }
+
+    /// Serves `rpc` with a handler that hands the reply to a [`Responder`], now or later. It runs in
+    /// the progress loop, and must not block.
+    pub fn register_deferred<A, R, E, F>(&self, rpc: Rpc<A, R, E>, handler: F) -> Result<()>
+    where
+        A: DeserializeOwned + 'static,
+        R: Serialize + 'static,
+        E: Serialize + 'static,
+        F: Fn(Call, A, Responder<R, E>) + Send + Sync + 'static,
+    {
+        self.add(
+            rpc,
+            Box::new(move |serving, request| {
+                let (call, _entered) = (call(serving, &request), span(serving, &request).entered());
+                call.parent.enter_async(|| match contain(|| arguments(request)) {
+                    // If it panics, the responder is dropped and answers.
+                    Ok(args) => {
+                        drop(contain(|| Ok(handler(call, args, Responder::new(serving.defer())))))
+                    }
+                    Err(error) => serving.answer::<R, E>(Err(error)),
+                });
+            }),
+        )
+    }
+
+    /// Stops serving `rpc`. Calls that the engine has already taken up still run.
+    pub fn unregister<A, R, E>(&self, rpc: Rpc<A, R, E>) -> Result<()> {
+        self.attached(|attached| attached.registry.remove(rpc.name(), rpc.header())).map(drop)
+    }
+
+    fn add<A, R, E>(&self, rpc: Rpc<A, R, E>, handler: Handler) -> Result<()> {
+        let entry = Arc::new(Entry {
+            name: rpc.name(),
+            header: rpc.header(),
+            tally: Tally::new(),
+            handler,
+        });
+        self.attached(|attached| attached.registry.insert(&entry))
+    }
+}
+
+#[inline]
+fn span(serving: &Serving<'_>, request: &Request) -> Span {
+    tracing::debug_span!("call", rpc = serving.entry.name, peer = %request.peer)
+}
+
+#[inline]
+fn call(serving: &Serving<'_>, request: &Request) -> Call {
+    Call { engine: serving.engine.clone(), caller: request.peer.clone(), parent: serving.parent }
+}
+
+#[inline]
+fn arguments<A: DeserializeOwned>(request: Request) -> Result<A> {
+    let bytes = request.payload.get(size_of::<Header>()..).unwrap_or_default();
+    codec::decode(bytes).map_err(|error| error.context("the peer cannot decode the arguments"))
+}
+
+/// Polls a handler's future as part of its call.
+#[inline]
+fn step<F: Future>(
+    parent: Parent,
+    span: &Span,
+    future: Pin<&mut F>,
+    context: &mut Context<'_>,
+) -> Poll<Result<F::Output>> {
+    let _entered = span.enter();
+    match parent.enter_async(|| contain(|| Ok(future.poll(context)))) {
+        Ok(poll) => poll.map(Ok),
+        Err(error) => Poll::Ready(Err(error)),
+    }
+}
+
+/// Polls a handler once, in a pinned slot that the next call reuses. Only a handler that has to
+/// wait takes the slot with it, and becomes a task.
+#[inline]
+fn run_inline<A, R, E, F, Fut>(
+    serving: &mut Serving<'_>,
+    request: Request,
+    handler: &F,
+    spare: &mut Option<Pin<Box<Option<Fut>>>>,
+) where
+    A: DeserializeOwned,
+    R: Serialize,
+    E: Serialize,
+    F: FnOnce(Call, A) -> Fut + Clone,
+    Fut: Future<Output = Result<R, E>> + Send + 'static,
+{
+    let (parent, span, call) = (serving.parent, span(serving, &request), call(serving, &request));
+    let mut slot = spare.take().unwrap_or_else(|| Box::pin(None));
+    let first = {
+        let _entered = span.enter();
+        parent.enter_async(|| {
+            contain(|| {
+                slot.set(Some(handler.clone()(call, arguments(request)?)));
+                let poll = poll_slot(&mut slot, &mut Context::from_waker(Waker::noop()));
+                if poll.is_ready() {
+                    slot.set(None);
+                }
+                Ok(poll)
+            })
+        })
+    };
+    match first {
+        Ok(Poll::Ready(result)) => {
+            serving.answer(Ok(result));
+            *spare = Some(slot);
+        }
+        Ok(Poll::Pending) => {
+            let mut answer = serving.defer();
+            let mut future = poll_fn(move |context| poll_slot(&mut slot, context));
+            let task = poll_fn(move |context| {
+                step(parent, &span, Pin::new(&mut future), context)
+                    .map(|result| answer.send(result))
+            });
+            serving.engine.0.node.spawn(task);
+        }
+        Err(error) => serving.answer::<R, E>(Err(error)),
+    }
+}
+
+#[inline]
+fn poll_slot<F: Future>(
+    slot: &mut Pin<Box<Option<F>>>,
+    context: &mut Context<'_>,
+) -> Poll<F::Output> {
+    slot.as_mut().as_pin_mut().map_or(Poll::Pending, |future| future.poll(context))
+}
+
+/// The whole of a call, for another executor.
+fn task_for<A, R, E, F, Fut>(
+    serving: &Serving<'_>,
+    request: Request,
+    handler: F,
+) -> impl Future<Output = ()> + Send + use<A, R, E, F, Fut>
+where
+    A: DeserializeOwned,
+    R: Serialize,
+    E: Serialize,
+    F: FnOnce(Call, A) -> Fut + Send,
+    Fut: Future<Output = Result<R, E>> + Send,
+{
+    let (mut answer, span, call) =
+        (serving.defer(), span(serving, &request), call(serving, &request));
+    async move {
+        let parent = call.parent;
+        let mut future = pin!(async move {
+            call.check()?;
+            let future = handler(call, arguments(request)?);
+            Ok(future.await)
+        });
+        poll_fn(|context| {
+            step(parent, &span, future.as_mut(), context)
+                .map(|result| answer.send(result.flatten()))
+        })
+        .await;
+    }
+}

@@ -1,0 +1,118 @@
+//! The definition of an RPC, and how a request names it.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use petasos_na::Error;
+use zerocopy::little_endian::{U16, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+/// A remote procedure with arguments `A`, reply `R` and application error `E`.
+///
+/// Define it as a constant that client and server share. The encoding is positional, so raise the
+/// [`version`](Self::version) whenever one of the types changes. For byte payloads use
+/// [`Bytes`](crate::Bytes), which is copied whole.
+///
+/// ```
+/// use petasos::Rpc;
+///
+/// const LOOKUP: Rpc<String, Option<u64>> = Rpc::new("index.lookup").version(2);
+/// const LOOKUP_IN_SHARD_3: Rpc<String, Option<u64>> = LOOKUP.service(3);
+/// ```
+pub struct Rpc<A, R, E = Error> {
+    name: &'static str,
+    header: Header,
+    types: PhantomData<Types<A, R, E>>,
+}
+
+type Types<A, R, E> = fn(A) -> (R, E);
+
+/// What a request begins with. The encoded arguments follow.
+#[derive(
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    FromBytes,
+    IntoBytes,
+    Immutable,
+    KnownLayout,
+    Unaligned,
+)]
+#[repr(C)]
+pub(crate) struct Header {
+    pub id: U64,
+    pub service: U16,
+    pub version: U16,
+}
+
+/// The first byte of a reply, before the encoded `R` or `E`.
+pub(crate) const OK: u8 = 0;
+pub(crate) const APPLICATION_ERROR: u8 = 1;
+
+impl<A, R, E> Rpc<A, R, E> {
+    /// The RPC of this name, at version 1, in service 0.
+    pub const fn new(name: &'static str) -> Self {
+        let header = Header { id: U64::new(fnv1a(name)), service: U16::ZERO, version: U16::new(1) };
+        Self { name, header, types: PhantomData }
+    }
+
+    /// The same RPC at another version. A server answers only the versions that it has registered,
+    /// and may register several.
+    #[must_use]
+    pub const fn version(mut self, version: u16) -> Self {
+        self.header.version = U16::new(version);
+        self
+    }
+
+    /// The same RPC in another instance of its service. One engine can serve many instances, each
+    /// with its own handlers.
+    #[must_use]
+    pub const fn service(mut self, id: u16) -> Self {
+        self.header.service = U16::new(id);
+        self
+    }
+
+    /// Its name.
+    pub const fn name(&self) -> &'static str {
+        self.name
+    }
+
+    /// What stands for its name on the wire: the name's 64-bit FNV-1a hash.
+    pub const fn id(&self) -> u64 {
+        self.header.id.get()
+    }
+
+    pub(crate) const fn header(&self) -> Header {
+        self.header
+    }
+}
+
+const fn fnv1a(name: &str) -> u64 {
+    let (mut hash, mut rest) = (0xcbf2_9ce4_8422_2325_u64, name.as_bytes());
+    while let [byte, tail @ ..] = rest {
+        (hash, rest) = ((hash ^ *byte as u64).wrapping_mul(0x100_0000_01b3), tail);
+    }
+    hash
+}
+
+impl<A, R, E> Clone for Rpc<A, R, E> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<A, R, E> Copy for Rpc<A, R, E> {}
+
+impl<A, R, E> fmt::Debug for Rpc<A, R, E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (service, version) = (self.header.service.get(), self.header.version.get());
+        f.debug_struct("Rpc")
+            .field("name", &self.name)
+            .field("service", &service)
+            .field("version", &version)
+            .finish()
+    }
+}

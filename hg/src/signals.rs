@@ -1,0 +1,64 @@
+//! Shutting down on SIGINT and SIGTERM.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::Duration;
+
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::{Handle, Signals};
+
+use crate::{EngineHandle, Result, lock};
+
+/// How many engines are watching, and the flag that is set while none is. A handler cannot be
+/// uninstalled, so the flag has it end the process as the signal would have.
+static WATCHING: Mutex<Option<(usize, Arc<AtomicBool>)>> = Mutex::new(None);
+
+/// Ends its thread when it is dropped.
+pub(crate) struct Watcher(Handle);
+
+impl Watcher {
+    fn new(signals: &Signals) -> Result<Self> {
+        let mut watching = lock(&WATCHING);
+        let (count, unwatched) = match &mut *watching {
+            Some(watching) => watching,
+            none => {
+                let unwatched = Arc::new(AtomicBool::new(false));
+                for signal in [SIGINT, SIGTERM] {
+                    signal_hook::flag::register_conditional_default(signal, unwatched.clone())?;
+                }
+                none.insert((0, unwatched))
+            }
+        };
+        *count += 1;
+        unwatched.store(false, Ordering::SeqCst);
+        Ok(Self(signals.handle()))
+    }
+}
+
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        self.0.close();
+        if let Some((count, unwatched)) = &mut *lock(&WATCHING) {
+            *count -= 1;
+            unwatched.store(*count == 0, Ordering::SeqCst);
+        }
+    }
+}
+
+impl EngineHandle {
+    /// Has SIGINT or SIGTERM begin a [`shutdown`](Self::shutdown) with this grace period, and a
+    /// second one end the grace period. Once the engine has closed, they end the process again.
+    pub fn shutdown_on_signals(&self, grace: Duration) -> Result<()> {
+        let mut signals = Signals::new([SIGINT, SIGTERM])?;
+        let (watcher, engine) = (Watcher::new(&signals)?, self.clone());
+        thread::Builder::new().name("petasos-signals".into()).spawn(move || {
+            let graces = std::iter::once(grace).chain(std::iter::repeat(Duration::ZERO));
+            signals.forever().zip(graces).for_each(|(_, grace)| engine.shutdown(grace));
+        })?;
+        self.attached(|attached| {
+            attached.signals.push(watcher);
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,130 @@
+//! Statistics: what each RPC has done, beside the engine's own counters.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use crate::Counters;
+use crate::rpc::Header;
+
+/// A snapshot of an engine's statistics.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Totals, and what the engine holds now.
+    pub counters: Counters,
+    /// Each registered handler, by name. It is empty once the engine has closed.
+    pub rpcs: Vec<RpcStats>,
+}
+
+/// What one handler has done. Times run from a call's dispatch to its answer; the percentiles are
+/// at most an eighth too high.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct RpcStats {
+    /// The RPC's name.
+    pub name: &'static str,
+    /// Its service id.
+    pub service: u16,
+    /// Its version.
+    pub version: u16,
+    /// The calls that it has answered.
+    pub calls: u64,
+    /// Those of them that it answered with an error of any kind.
+    pub errors: u64,
+    /// Their mean time.
+    pub mean: Duration,
+    /// Their median time.
+    pub p50: Duration,
+    /// The time that 99 in 100 stayed within.
+    pub p99: Duration,
+}
+
+/// Each power of two of nanoseconds has 2 to this power buckets.
+const PRECISION: u32 = 3;
+const BUCKETS: usize = ((65 - PRECISION) << PRECISION) as usize;
+
+pub(crate) struct Tally {
+    errors: AtomicU64,
+    nanos: AtomicU64,
+    buckets: [AtomicU64; BUCKETS],
+}
+
+#[inline]
+fn bucket(nanos: u64) -> usize {
+    let shift = (nanos | 1).ilog2().saturating_sub(PRECISION);
+    (u64::from(shift << PRECISION) + (nanos >> shift)) as usize
+}
+
+/// The most nanoseconds that fall into `bucket`.
+fn ceiling(bucket: usize) -> u64 {
+    let shift = (bucket >> PRECISION).saturating_sub(1);
+    (((bucket - (shift << PRECISION)) as u64) << shift) + ((1 << shift) - 1)
+}
+
+impl Tally {
+    pub fn new() -> Self {
+        Self { errors: 0.into(), nanos: 0.into(), buckets: [const { AtomicU64::new(0) }; BUCKETS] }
+    }
+
+    #[inline]
+    pub fn record(&self, time: Duration, succeeded: bool) {
+        let nanos = time.as_nanos() as u64;
+        self.buckets[bucket(nanos)].fetch_add(1, Relaxed);
+        self.nanos.fetch_add(nanos, Relaxed);
+        if !succeeded {
+            self.errors.fetch_add(1, Relaxed);
+        }
+    }
+
+    pub fn snapshot(&self, name: &'static str, header: Header) -> RpcStats {
+        let counts = self.buckets.each_ref().map(|count| count.load(Relaxed));
+        let calls: u64 = counts.iter().sum();
+        let percentile = |percent: u64| {
+            let mut left = (calls * percent).div_ceil(100);
+            let reached = counts.iter().position(|count| {
+                left = left.saturating_sub(*count);
+                left == 0
+            });
+            Duration::from_nanos(reached.map_or(0, ceiling))
+        };
+        RpcStats {
+            name,
+            service: header.service.get(),
+            version: header.version.get(),
+            calls,
+            errors: self.errors.load(Relaxed),
+            mean: Duration::from_nanos(self.nanos.load(Relaxed) / calls.max(1)),
+            p50: percentile(50),
+            p99: percentile(99),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bucket_is_at_most_an_eighth_above_its_values() {
+        for nanos in (0..5000).chain([1 << 40, u64::MAX]) {
+            let top = ceiling(bucket(nanos));
+            assert!(bucket(nanos) < BUCKETS && top >= nanos && top - nanos <= nanos / 8, "{nanos}");
+        }
+    }
+
+    #[test]
+    fn percentiles_find_the_slow_tail() {
+        let tally = Tally::new();
+        (0..98).for_each(|_| tally.record(Duration::from_nanos(1023), true));
+        (0..2).for_each(|_| tally.record(Duration::from_nanos(65_535), false));
+        let stats = tally.snapshot("name", crate::Rpc::<(), ()>::new("name").header());
+        assert_eq!((stats.calls, stats.errors), (100, 2));
+        assert_eq!(
+            [stats.p50, stats.p99, stats.mean].map(|time| time.as_nanos()),
+            [1023, 65_535, 2313]
+        );
+    }
+}
