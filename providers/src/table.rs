@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::loopback::{self, Loopback};
 use crate::shm::{self, Shm, ShmConfig};
-use crate::{host, tcp::Tcp};
+use crate::{host, tcp::Tcp, udp};
 
 /// The schemes that an error suggests.
-const SCHEMES: &[&str] = &["shm", "tcp"];
+const SCHEMES: &[&str] = &["shm", "tcp", "udp"];
 
 /// The settings of each transport that has any.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,6 +43,7 @@ impl Transports for Table {
         };
         match endpoint.scheme() {
             "tcp" => over_ip("tcp", Reach::Stream),
+            "udp" => over_ip("udp", Reach::Datagram),
             "shm" | "sm" | "na+sm" => {
                 Ok(vec![route("shm", shm::name(endpoint, role)?, Reach::Host)])
             }
@@ -54,6 +55,7 @@ impl Transports for Table {
         Ok(match route.endpoint.scheme() {
             loopback::SCHEME => Box::new(Loopback::default()),
             "tcp" => Box::new(Tcp::new()?),
+            "udp" => udp::open()?,
             "shm" => Box::new(Shm::new(&self.config.shm)?),
             _ => return Err(unknown_scheme(&route.endpoint)),
         })
