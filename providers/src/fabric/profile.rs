@@ -22,7 +22,7 @@ pub(super) struct Profile {
     pub receives: usize,
     /// How many send buffers one connection may hold.
     pub quota: usize,
-    /// The longest message whose buffer is free again once it is posted.
+    /// A shorter message is injected: its buffer is free again once it is posted.
     pub inject: usize,
     /// Whether such a message may go without a completion, which costs software two system calls.
     /// A device would report its errors through that completion, so there it never does.

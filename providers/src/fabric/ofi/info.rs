@@ -69,6 +69,10 @@ impl<'a> Query<'a> {
         }
         // XRC endpoints come in one-way pairs, which only rxm knows how to use.
         found.retain(|info| info.endpoint().protocol != FI_PROTO_RDMA_CM_IB_XRC);
+        // Providers disagree on how to pass a name that is text, and we know only shm's way.
+        found.retain(|info| {
+            info.general().addr_format != FI_ADDR_STR || info.endpoint().protocol == FI_PROTO_SHM
+        });
         Ok(found)
     }
 

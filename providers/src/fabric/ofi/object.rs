@@ -78,7 +78,6 @@ impl Drop for Object {
         // SAFETY: it is open, and its children, which hold it, have closed.
         if let Err(errno) = Errno::check(unsafe { (self.operations().close)(self.as_ptr()) }) {
             tracing::warn!(%errno, "libfabric could not close an object");
-            std::mem::forget(std::mem::take(&mut self.parents));
         }
     }
 }

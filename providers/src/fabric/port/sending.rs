@@ -131,7 +131,7 @@ impl Port {
         let (kind, len) = (*kind, buffer.len());
         let header = Header { kind, sequence: sequence.into(), to: *theirs, from: *ticket };
         buffer.bytes()[..Header::LEN].copy_from_slice(header.as_bytes());
-        let inject = len <= self.profile.inject;
+        let inject = len < self.profile.inject;
         if inject && self.profile.silent && may_be_silent && kind == Kind::Data {
             // SAFETY: the peer is this endpoint's, and the message is short enough.
             unsafe { endpoint.inject(buffer.bytes(), peer) }?;
