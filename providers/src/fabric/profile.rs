@@ -9,6 +9,7 @@ use super::ofi::{Info, Version};
 pub(super) const STREAM_MESSAGE: usize = 256 << 10;
 /// The longest message elsewhere. A device pins its buffers, and longer data goes one-sidedly.
 const DEVICE_MESSAGE: usize = 8 << 10;
+const MAX_RECEIVES: usize = 256;
 /// The longest message to inject. Beyond it some providers emulate injection with a shared pool.
 const MAX_INJECT: usize = 512;
 /// The longest one-sided operation, so that one does not hold up a connection's messages for long.
@@ -18,8 +19,9 @@ const MAX_TRANSFER: usize = 16 << 20;
 pub(super) struct Profile {
     /// The size of a buffer, and so of the longest message.
     pub message: usize,
-    /// How many receives to keep posted for all peers together.
-    pub receives: usize,
+    /// How many receives to keep posted for all peers together: at first, and at most. Each
+    /// connection adds one, which a peer may hold by stalling in the middle of a message.
+    pub receives: (usize, usize),
     /// How many send buffers one connection may hold.
     pub quota: usize,
     /// A shorter message is injected: its buffer is free again once it is posted.
@@ -43,14 +45,15 @@ impl Profile {
     pub fn of(info: &Info) -> Self {
         let (endpoint, inject) = (info.endpoint(), info.transmit().inject_size);
         let (message, receives, quota) = match endpoint.protocol {
-            _ if is_stream(info) => (STREAM_MESSAGE, 64, 8),
+            // Receives are used in turn, so few of them stay in the cache. The kernel holds the rest.
+            _ if is_stream(info) => (STREAM_MESSAGE, 3, 8),
             // Longer messages complete in order across all peers: one that died would stop the rest.
             FI_PROTO_SHM if inject >= 1024 => (inject.min(DEVICE_MESSAGE), 128, 32),
             _ => (DEVICE_MESSAGE, 128, 16),
         };
         Self {
             message: message.min(endpoint.max_msg_size),
-            receives: receives.min(info.receive().size),
+            receives: (receives, MAX_RECEIVES.min(info.receive().size)),
             quota,
             inject: inject.min(MAX_INJECT),
             silent: is_stream(info),

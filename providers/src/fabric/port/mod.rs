@@ -143,6 +143,7 @@ pub(super) struct Port {
     operations: Contexts<Operation>,
     /// Receive buffers that the provider has yet to take.
     unposted: Vec<(Option<ConnId>, Buffer)>,
+    shared_receives: usize,
     pub scheme: Scheme,
     pub profile: Profile,
     /// What every message begins with: room for the header, and our name if it has to be told.
@@ -172,6 +173,7 @@ impl Port {
             regions: Slab::new(),
             operations: Contexts::new(MAX_OPERATIONS),
             unposted: Vec::new(),
+            shared_receives: 0,
             scheme,
             profile,
             lead: vec![0; Header::LEN],
@@ -194,9 +196,7 @@ impl Port {
             );
             self.profile.direct = None;
         }
-        if self.device.shared.is_some() {
-            self.add_receives(None, self.profile.receives)?;
-        }
+        self.add_shared_receives()?;
         self.device.stock(1)?;
         Ok(Fabric { connector, port: self })
     }
@@ -229,6 +229,9 @@ impl Port {
             stalled: None,
             due: Time::NEVER,
         });
+        if let Err(error) = self.add_shared_receives() {
+            tracing::debug!(%error, "a connection got no receive buffer of its own");
+        }
         (conn, Hello::new(ticket, self.profile.message, self.mtu()))
     }
 

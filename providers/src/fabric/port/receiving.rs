@@ -13,6 +13,17 @@ use crate::fabric::wire::{Header, Hello, Kind};
 pub(in crate::fabric) const OWN_RECEIVES: usize = 4;
 
 impl Port {
+    /// Brings the shared queue, if there is one, to the length that suits the connections.
+    pub(super) fn add_shared_receives(&mut self) -> Result<()> {
+        let (least, most) = self.profile.receives;
+        let wanted = (least + self.connections.len()).min(most);
+        if self.device.shared.is_some() && wanted > self.shared_receives {
+            self.add_receives(None, wanted - self.shared_receives)?;
+            self.shared_receives = wanted;
+        }
+        Ok(())
+    }
+
     /// Gives `count` more buffers to a connection's own receive queue, or to the shared one.
     pub fn add_receives(&mut self, conn: Option<ConnId>, count: usize) -> Result<()> {
         let buffers = (0..count).map(|_| Ok((conn, self.device.buffer()?)));
