@@ -196,7 +196,7 @@ impl Port {
             );
             self.profile.direct = None;
         }
-        self.add_shared_receives()?;
+        self.grow_shared_receives(self.least_shared_receives())?;
         self.device.stock(1)?;
         Ok(Fabric { connector, port: self })
     }
@@ -229,7 +229,7 @@ impl Port {
             stalled: None,
             due: Time::NEVER,
         });
-        if let Err(error) = self.add_shared_receives() {
+        if let Err(error) = self.grow_shared_receives(self.least_shared_receives()) {
             tracing::debug!(%error, "a connection got no receive buffer of its own");
         }
         (conn, Hello::new(ticket, self.profile.message, self.mtu()))
@@ -372,7 +372,7 @@ impl<C: Connector> Provider for Fabric<C> {
             }
         }
         port.drained += if moved { 1 } else { DRAINED };
-        port.post_receives();
+        port.replenish();
         moved |= connector.poll(port, sink);
         moved |= port.attend(sink);
         if moved {

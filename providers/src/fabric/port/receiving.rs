@@ -13,15 +13,31 @@ use crate::fabric::wire::{Header, Hello, Kind};
 pub(in crate::fabric) const OWN_RECEIVES: usize = 4;
 
 impl Port {
-    /// Brings the shared queue, if there is one, to the length that suits the connections.
-    pub(super) fn add_shared_receives(&mut self) -> Result<()> {
-        let (least, most) = self.profile.receives;
-        let wanted = (least + self.connections.len()).min(most);
+    /// The length that the shared queue needs for the connections that there are.
+    #[inline]
+    pub(super) fn least_shared_receives(&self) -> usize {
+        self.profile.receives.0 + self.connections.len()
+    }
+
+    /// Lengthens the shared queue, if there is one, towards `wanted`.
+    pub(super) fn grow_shared_receives(&mut self, wanted: usize) -> Result<()> {
+        let wanted = wanted.min(self.profile.receives.1);
         if self.device.shared.is_some() && wanted > self.shared_receives {
             self.add_receives(None, wanted - self.shared_receives)?;
             self.shared_receives = wanted;
         }
         Ok(())
+    }
+
+    /// Posts the buffers of the messages just handled again. If those were all that the shared
+    /// queue had, it doubles: a provider may buffer without bound what finds no receive.
+    #[inline]
+    pub(super) fn replenish(&mut self) {
+        let ran_dry = self.unposted.len() >= self.shared_receives;
+        self.post_receives();
+        if ran_dry && let Err(error) = self.grow_shared_receives(2 * self.shared_receives) {
+            tracing::debug!(%error, "cannot lengthen the receive queue");
+        }
     }
 
     /// Gives `count` more buffers to a connection's own receive queue, or to the shared one.
@@ -33,7 +49,7 @@ impl Port {
     }
 
     #[inline]
-    pub(super) fn post_receives(&mut self) {
+    fn post_receives(&mut self) {
         while let Some(&(conn, _)) = self.unposted.last() {
             let endpoint = match conn.map(|conn| &self.connections[conn.0].path) {
                 Some(Path::Own(endpoint)) => Some(endpoint),
@@ -86,7 +102,13 @@ impl Port {
             // Nothing says whose it was. That connection ends by itself, or over the gap.
             (Err(failure), None) => tracing::debug!(?failure, "a receive failed"),
         }
-        self.unposted.push((owner, buffer));
+        // Long messages shorten the queue again, since only a short one stays in the cache.
+        let is_long = buffer.len() > self.profile.message / 2;
+        if is_long && owner.is_none() && self.shared_receives > self.least_shared_receives() {
+            self.shared_receives -= 1;
+        } else {
+            self.unposted.push((owner, buffer));
+        }
     }
 
     #[inline]
