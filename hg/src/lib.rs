@@ -55,7 +55,9 @@ pub use petasos_na::{
     Addr, Counters, Error, ErrorKind, Limits, Operation, PeerId, PeerInfo, Pending, Result, ToAddr,
     parse_size,
 };
-pub use petasos_providers::{ShmConfig, TransportConfig};
+pub use petasos_providers::{
+    FabricConfig, FabricProvider, FabricReport, ShmConfig, TransportConfig, fabric_report,
+};
 
 pub use crate::answer::Responder;
 pub use crate::builder::{Builder, HandlerTask};

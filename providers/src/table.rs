@@ -6,12 +6,13 @@ use petasos_na::provider::{Endpoint, Provider, Reach, Role, Route, Transports};
 use petasos_na::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::fabric::{self, FabricConfig};
 use crate::loopback::{self, Loopback};
 use crate::shm::{self, Shm, ShmConfig};
 use crate::{host, tcp::Tcp, udp};
 
 /// The schemes that an error suggests.
-const SCHEMES: &[&str] = &["shm", "tcp", "udp"];
+const SCHEMES: &[&str] = &["shm", "tcp", "udp", "verbs+rc", "verbs+ud", "ofi+tcp", "ofi+shm"];
 
 /// The settings of each transport that has any.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,6 +21,8 @@ const SCHEMES: &[&str] = &["shm", "tcp", "udp"];
 pub struct TransportConfig {
     /// `shm://`.
     pub shm: ShmConfig,
+    /// `verbs+rc://`, `verbs+ud://` and `ofi+PROVIDER://`.
+    pub fabric: FabricConfig,
 }
 
 /// Every transport that Petasos has.
@@ -47,6 +50,9 @@ impl Transports for Table {
             "shm" | "sm" | "na+sm" => {
                 Ok(vec![route("shm", shm::name(endpoint, role)?, Reach::Host)])
             }
+            scheme if fabric::handles(scheme) => {
+                fabric::resolve(endpoint, role, &self.config.fabric)
+            }
             _ => Err(unknown_scheme(endpoint)),
         }
     }
@@ -57,6 +63,7 @@ impl Transports for Table {
             "tcp" => Box::new(Tcp::new()?),
             "udp" => udp::open()?,
             "shm" => Box::new(Shm::new(&self.config.shm)?),
+            scheme if fabric::handles(scheme) => fabric::open(route, &self.config.fabric)?,
             _ => return Err(unknown_scheme(&route.endpoint)),
         })
     }

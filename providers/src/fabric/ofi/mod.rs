@@ -15,4 +15,4 @@ pub(super) use self::endpoint::{Address, AddressVector, Endpoint, Listener, Loca
 pub(super) use self::info::{Info, Kind, Query};
 pub(super) use self::library::{Errno, Library, Version};
 pub(super) use self::object::{Context, Domain, Region};
-pub(super) use self::queues::{Completion, CompletionQueue, Event, EventQueue, Failure, Queue};
+pub(super) use self::queues::{CompletionQueue, Event, EventQueue, Failure, Queue};
