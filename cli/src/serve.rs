@@ -1,0 +1,38 @@
+//! `petasos serve`: the built-in service, until a signal ends it.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use petasos::{Addr, Builder, Engine, addr_file};
+
+use crate::options::EngineOptions;
+use crate::output::{self, Outcome};
+use crate::service;
+
+/// How long calls in progress may take after a signal.
+const GRACE: Duration = Duration::from_secs(2);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where to listen, such as tcp://HOST:PORT or shm://NAME; port 0 or no name picks a free one
+    #[arg(required = true)]
+    addr: Vec<Addr>,
+    /// Write the address to this file too, for clients to use as @FILE
+    #[arg(long, value_name = "FILE")]
+    addr_file: Option<PathBuf>,
+    #[command(flatten)]
+    engine: EngineOptions,
+}
+
+pub fn run(args: Args) -> Outcome {
+    // This thread does nothing but drive the engine, so it needs no other.
+    let builder = Engine::builder().config(args.engine.config()?).background(false);
+    let engine = args.addr.iter().fold(builder, Builder::listen).build()?;
+    service::register(&engine)?;
+    engine.shutdown_on_signals(GRACE)?;
+    if let Some(path) = args.addr_file {
+        addr_file::write(path, engine.addr())?;
+    }
+    output::line(engine.addr())?;
+    Ok(engine.closed().wait()?)
+}
