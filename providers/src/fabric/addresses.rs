@@ -8,7 +8,7 @@ use super::ofi::{Address, AddressVector, Errno};
 /// One use of an entry. Give it back with [`Addresses::release`].
 pub(super) struct Peer {
     pub address: Address,
-    name: Arc<[u8]>,
+    pub name: Arc<[u8]>,
 }
 
 pub(super) struct Addresses {

@@ -6,7 +6,8 @@ use super::ofi::abi::*;
 use super::ofi::{Info, Version};
 
 /// The longest message over a kernel stream, where long ones save system calls and lock no memory.
-pub(super) const STREAM_MESSAGE: usize = 256 << 10;
+/// It holds the longest frame.
+pub(super) const STREAM_MESSAGE: usize = 260 << 10;
 /// The longest message elsewhere. A device pins its buffers, and longer data goes one-sidedly.
 const DEVICE_MESSAGE: usize = 8 << 10;
 const MAX_RECEIVES: usize = 256;

@@ -3,7 +3,9 @@
 //! `Open` and `Accept` exchange tickets. Every message carries its sender's name, because few
 //! providers can name a stranger; so a restarted peer can answer any of them with `Reset`.
 
-use petasos_na::provider::{ConnId, Endpoint, Sink};
+use std::time::Duration;
+
+use petasos_na::provider::{ConnId, Endpoint, Sink, Time};
 use petasos_na::{Error, ErrorKind, Result};
 use zerocopy::IntoBytes;
 
@@ -11,12 +13,14 @@ use super::ofi::Info;
 use super::ofi::abi::FI_PROTO_SHM;
 use super::port::{Connector, Fabric, Path, Port, State, Stranger};
 use super::route::Scheme;
-use super::wire::{Header, Hello, Kind};
+use super::wire::{Header, Hello, Kind, Ticket};
 use super::{explain, names, shm};
 use crate::host;
 
 /// The most connections that may exist only to tell a stranger `Reset`.
 const MAX_REFUSALS: usize = 64;
+/// How often to check that shm peers still exist.
+const ROLL_CALL: Duration = Duration::from_millis(500);
 
 /// What the location in an address is.
 enum Naming {
@@ -30,7 +34,8 @@ pub(super) struct Unconnected {
     naming: Naming,
     name: Vec<u8>,
     is_listening: bool,
-    refusals: Vec<super::wire::Ticket>,
+    refusals: Vec<Ticket>,
+    next_roll_call: Time,
 }
 
 pub(super) fn open(scheme: Scheme, mut info: Info) -> Result<Fabric<Unconnected>> {
@@ -46,7 +51,13 @@ pub(super) fn open(scheme: Scheme, mut info: Info) -> Result<Fabric<Unconnected>
     let mut port = Port::open(scheme, info)?;
     let name = port.device.open_unconnected()?;
     port.lead.extend(&name);
-    port.start(Unconnected { naming, name, is_listening: false, refusals: Vec::new() })
+    port.start(Unconnected {
+        naming,
+        name,
+        is_listening: false,
+        refusals: Vec::new(),
+        next_roll_call: Time::ZERO,
+    })
 }
 
 impl Unconnected {
@@ -142,6 +153,24 @@ impl Connector for Unconnected {
             }
             _ => self.refuse(port, header, name),
         }
+    }
+
+    /// Nothing tells of a shm peer's end, but that provider is polled all the time anyway.
+    fn poll(&mut self, port: &mut Port, _: &mut dyn Sink) -> bool {
+        if !matches!(self.naming, Naming::Shm(_)) || port.now < self.next_roll_call {
+            return false;
+        }
+        self.next_roll_call = port.now + ROLL_CALL;
+        let gone = port.connections.iter().filter(|(_, connection)| {
+            matches!(&connection.path, Path::Shared(peer) if shm::locate(&peer.name).is_none())
+        });
+        for slot in gone.map(|(slot, _)| slot).collect::<Vec<_>>() {
+            port.fail(
+                ConnId(slot),
+                explain::disconnected("the peer has closed, or its process ended"),
+            );
+        }
+        false
     }
 
     fn retire(&mut self, port: &mut Port) {

@@ -1,16 +1,13 @@
 //! What a fabric message looks like.
 //!
 //! It is a [`Header`], the sender's name if the endpoint is unconnected, and a payload. The payloads
-//! of a connection's `Data` messages join into a stream of frames, each after its length in four
-//! bytes. Completions on a shared queue do not say who sent a message, so the header does.
+//! of a connection's `Data` messages join into a stream of frames, cut as on `tcp://`.
+//! Completions on a shared queue do not say who sent a message, so the header does.
 
 use petasos_na::provider::ConnId;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes, Unaligned};
 
-/// The longest frame, whatever the size of messages.
-pub(super) const MAX_FRAME: usize = 256 << 10;
-pub(super) const FRAME_PREFIX: usize = size_of::<u32>();
 /// The least that a side may state as its longest message.
 pub(super) const MIN_MESSAGE: usize = 512;
 

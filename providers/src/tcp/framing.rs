@@ -4,8 +4,8 @@ use petasos_na::provider::{ConnId, PLACED_HEAD, Sink};
 use petasos_na::{Error, ErrorKind, Result};
 
 /// The longest frame: 256 KiB of data with its head.
-pub(super) const MAX_FRAME: usize = (256 << 10) + PLACED_HEAD;
-pub(super) const PREFIX: usize = 4;
+pub(crate) const MAX_FRAME: usize = (256 << 10) + PLACED_HEAD;
+pub(crate) const PREFIX: usize = 4;
 
 /// What is known of the frame that has begun to arrive.
 #[derive(Default)]

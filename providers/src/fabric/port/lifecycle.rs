@@ -19,8 +19,6 @@ const FAREWELL: Duration = Duration::from_millis(500);
 const FLUSH: Duration = Duration::from_millis(100);
 /// How long to wait before trying again for what nothing announces: buffers, or a receive queue.
 const RETRY: Duration = Duration::from_millis(1);
-/// The longest pause between tries at a provider that takes nothing.
-const MAX_BACKOFF: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::fabric) enum State {
@@ -146,10 +144,9 @@ impl Port {
     fn serve(&mut self, conn: ConnId, sink: &mut dyn Sink, reported: &mut bool) -> Time {
         self.post_messages(conn, 0);
         self.post_transfers(conn);
-        let (now, connection) = (self.now, &mut self.connections[conn.0]);
-        let has_work = !connection.outbox.queue.is_empty() || !connection.transfers.0.is_empty();
-        let stalled = connection.stalled.filter(|_| has_work);
-        let retry = stalled.map_or(Time::NEVER, |since| now + ((now - since) / 4).min(MAX_BACKOFF));
+        let retry = self.next_retry(conn);
+        let (now, connection) = (self.now, &self.connections[conn.0]);
+        let has_work = connection.has_unposted();
         let is_sound = connection.failure.is_none();
         match connection.state {
             State::Closing { until } => {

@@ -3,6 +3,7 @@
 mod lifecycle;
 mod receiving;
 mod sending;
+mod stall;
 mod transfers;
 
 use std::collections::VecDeque;
@@ -14,19 +15,21 @@ use slab::Slab;
 
 pub(super) use self::lifecycle::State;
 pub(super) use self::receiving::OWN_RECEIVES;
+use self::stall::Stall;
 use self::transfers::{MAX_TRANSFERS, Registered, Transfer};
 use super::addresses::Peer;
 use super::buffers::Buffer;
 use super::contexts::Contexts;
 use super::device::{Device, MAX_OPERATIONS};
 use super::explain;
-use super::inbox::{Frames, Order};
 use super::ofi::abi::{FI_MR_ENDPOINT, FI_MR_PROV_KEY, FI_PROTO_IWARP, FI_PROTO_RDMA_CM_IB_RC};
 use super::ofi::{Address, Endpoint, Failure, Info};
+use super::order::Order;
 use super::outbox::{Outbox, WINDOW};
 use super::profile::Profile;
 use super::route::Scheme;
-use super::wire::{Header, Hello, MAX_CONNECTIONS, MAX_FRAME, MIN_MESSAGE, Ticket};
+use super::wire::{Header, Hello, MAX_CONNECTIONS, MIN_MESSAGE, Ticket};
+use crate::tcp::framing::{Framing, MAX_FRAME};
 
 /// The most operations that one connection has in its send queue.
 pub(super) const SEND_QUEUE: usize = WINDOW + MAX_TRANSFERS;
@@ -94,7 +97,7 @@ pub(super) struct Connection {
     failure: Option<(Error, u64)>,
     outbox: Outbox,
     order: Order,
-    frames: Frames,
+    frames: Framing,
     /// The transfers not yet posted, and how many are in flight.
     transfers: (VecDeque<Transfer>, usize),
     /// How many operations the fabric holds.
@@ -102,7 +105,7 @@ pub(super) struct Connection {
     /// The stream bytes of the frame that was refused, until the engine hears of room.
     refused: Option<usize>,
     /// Since when the provider has taken nothing.
-    stalled: Option<Time>,
+    stalled: Option<Stall>,
     /// When it needs attention. Unless that is never, it is in [`Port::agenda`].
     due: Time,
 }
@@ -222,7 +225,7 @@ impl Port {
             failure: None,
             outbox: Outbox::new(self.profile.message),
             order: Order::default(),
-            frames: Frames::default(),
+            frames: Framing::default(),
             transfers: (VecDeque::new(), 0),
             posted: 0,
             refused: None,
@@ -342,6 +345,8 @@ impl<C: Connector> Provider for Fabric<C> {
     }
 
     fn close(&mut self, conn: ConnId) {
+        // The engine may have slept since it last told the time.
+        self.port.now = Time::now();
         self.port.close(conn);
     }
 

@@ -4,10 +4,11 @@ use petasos_na::Result;
 use petasos_na::provider::{ConnId, Full};
 use zerocopy::IntoBytes;
 
-use super::{Connection, Operation, Port, State};
+use super::{Connection, Operation, Port, Stall, State};
 use crate::fabric::ofi::Errno;
 use crate::fabric::outbox::{Message, WINDOW};
-use crate::fabric::wire::{FRAME_PREFIX, Header, Kind};
+use crate::fabric::wire::{Header, Kind};
+use crate::tcp::framing::PREFIX;
 
 impl Connection {
     #[inline]
@@ -24,8 +25,8 @@ impl Port {
         }
         let len = head.len() + body.len();
         self.wake(conn);
-        if !self.make_room(conn, FRAME_PREFIX + len) {
-            self.connections[conn.0].refused = Some(FRAME_PREFIX + len);
+        if !self.make_room(conn, PREFIX + len) {
+            self.connections[conn.0].refused = Some(PREFIX + len);
             return Err(Full);
         }
         let outbox = &mut self.connections[conn.0].outbox;
@@ -117,7 +118,8 @@ impl Port {
         outcome: Result<(), Errno>,
     ) -> Result<(), Errno> {
         let stalled = &mut self.connections[conn.0].stalled;
-        *stalled = (outcome == Err(Errno::AGAIN)).then(|| stalled.unwrap_or(self.now));
+        *stalled = (outcome == Err(Errno::AGAIN))
+            .then(|| stalled.take().unwrap_or_else(|| Stall::new(self.now)));
         outcome
     }
 

@@ -223,7 +223,7 @@ fn stream_without_a_shared_queue(at: &str) {
 fn stalled_peers_starve_no_one(at: &str) {
     let (server, address) = Side::server(at);
     let mut sides = vec![server, Side::client(&address)];
-    (1..12).for_each(|_| drop(sides[1].provider.connect(&address, Time::now()).unwrap()));
+    (1..12).for_each(|_| _ = sides[1].provider.connect(&address, Time::now()).unwrap());
     run(&mut sides, |sides| sides.iter().all(|side| side.log.ups.len() == 12));
     let _stalled = sides.pop();
     for (conn, most) in sides[0].log.ups.clone() {

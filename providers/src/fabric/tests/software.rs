@@ -87,6 +87,26 @@ fn restarted_server_resets_the_old_connection() {
 }
 
 #[test]
+fn vanished_server_ends_old_and_new_connections() {
+    for at in where_available([TCP, TCP_MSG, SHM]) {
+        let ([client, server], address) = connected(at);
+        drop(server);
+        let sides = &mut [client];
+        run(sides, |sides| {
+            let _ = sides[0].send(b"anyone?");
+            !sides[0].log.downs.is_empty()
+        });
+        let (_, error) = sides[0].log.downs.remove(0);
+        assert_eq!(error.kind(), ErrorKind::Disconnected, "{error}");
+        let error = sides[0].provider.connect(&address, Time::now()).err().unwrap_or_else(|| {
+            run(sides, |sides| !sides[0].log.downs.is_empty());
+            sides[0].log.downs.remove(0).1
+        });
+        assert!(error.to_string().contains("is the server running"), "{error}");
+    }
+}
+
+#[test]
 fn shm_name_is_taken_until_its_server_is_gone_and_then_serves_again() {
     for at in where_available([SHM]) {
         let ([mut client, server], address) = connected(at);

@@ -1,0 +1,77 @@
+//! Connections whose provider takes nothing: it may be full, or connecting, or its peer may be dead.
+//!
+//! An unconnected endpoint over kernel streams never says which. So after a moment we knock at the
+//! peer's port ourselves, and a refusal ends the connection. Otherwise the engine's deadlines do.
+
+use std::io;
+use std::time::Duration;
+
+use petasos_na::provider::{ConnId, Endpoint, Time};
+use socket2::{Domain, Socket, Type};
+
+use super::{Connection, Path, Port, State};
+use crate::fabric::ofi::Errno;
+use crate::fabric::{explain, profile};
+use crate::host;
+
+/// The longest pause between tries.
+const MAX_BACKOFF: Duration = Duration::from_millis(20);
+/// Longer than connecting to a peer that is making progress takes.
+const KNOCK_AFTER: Duration = Duration::from_millis(100);
+
+pub(super) struct Stall {
+    since: Time,
+    knock: Option<Socket>,
+}
+
+impl Stall {
+    pub fn new(since: Time) -> Self {
+        Self { since, knock: None }
+    }
+
+    fn is_refused_by(&mut self, peer: &Endpoint) -> bool {
+        let outcome = match &self.knock {
+            Some(socket) => socket.take_error().ok().flatten(),
+            None => host::numeric(peer).ok().and_then(|address| {
+                let socket =
+                    Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None);
+                self.knock.insert(socket.ok()?).connect(&address.into()).err()
+            }),
+        };
+        // A reset comes from a listener that ended with the knock still in its queue.
+        use io::ErrorKind::{ConnectionRefused, ConnectionReset};
+        outcome.is_some_and(|error| matches!(error.kind(), ConnectionRefused | ConnectionReset))
+    }
+}
+
+impl Connection {
+    #[inline]
+    pub(super) fn has_unposted(&self) -> bool {
+        !self.outbox.queue.is_empty() || !self.transfers.0.is_empty()
+    }
+}
+
+impl Port {
+    /// When to try a stalled connection again. It fails here if its peer turns out to be gone.
+    #[inline]
+    pub(super) fn next_retry(&mut self, conn: ConnId) -> Time {
+        let connection = &mut self.connections[conn.0];
+        if !connection.has_unposted() {
+            connection.stalled = None;
+        }
+        let Some(stall) = &mut connection.stalled else { return Time::NEVER };
+        let lasted = self.now - stall.since;
+        if lasted >= KNOCK_AFTER
+            && matches!(connection.path, Path::Shared(_))
+            && profile::is_stream(&self.device.info)
+            && stall.is_refused_by(&connection.remote)
+        {
+            let error = match connection.state {
+                State::Connecting => explain::unreachable(Errno(libc::ECONNREFUSED)),
+                _ => explain::disconnected("the peer has closed, or its process ended"),
+            };
+            self.fail(conn, error);
+        }
+        self.now + (lasted / 4).min(MAX_BACKOFF)
+    }
+}
