@@ -11,7 +11,7 @@ use petasos_na::engine::{Node, Options};
 use petasos_na::provider::{addr_of, endpoints};
 use petasos_providers::{Table, return_endpoint};
 
-use crate::{Addr, Config, Engine, Error, ErrorKind, Result, ToAddr};
+use crate::{Addr, Config, Engine, Error, ErrorKind, Result, Sim, ToAddr};
 
 /// A call's handler, for the executor given to [`Builder::spawner`].
 pub type HandlerTask = Pin<Box<dyn Future<Output = ()> + Send>>;
@@ -29,6 +29,7 @@ pub struct Builder {
     facing: Vec<Result<Addr>>,
     background: bool,
     spawner: Option<Spawner>,
+    sim: Option<Sim>,
 }
 
 impl Builder {
@@ -39,7 +40,12 @@ impl Builder {
             facing: Vec::new(),
             background: true,
             spawner: None,
+            sim: None,
         }
+    }
+
+    pub(crate) fn simulated(self, sim: Sim) -> Self {
+        Self { sim: Some(sim), ..self }
     }
 
     /// Listens at `addr` too. Port 0, or no name, picks a free one, and a bare scheme such as
@@ -102,15 +108,19 @@ impl Builder {
         }
         let table = Table::new(transports);
         let facing = self.facing.into_iter().map(|server| facing(&table, &server?));
-        let node = Node::new(Options {
+        let options = Options {
             limits,
             listen: self.listen.into_iter().chain(facing).collect::<Result<_>>()?,
             transports: Box::new(table),
             secret: secret_file.as_deref().map(read_secret).transpose()?,
             spin: if spin { Duration::MAX } else { spin_time },
             world: None,
-        })?;
-        Engine::start(node, bulk, workers, self.spawner, self.background)
+        };
+        let (node, background) = match self.sim {
+            Some(sim) => (sim.admit(options)?, false),
+            None => (Node::new(options)?, self.background),
+        };
+        Engine::start(node, bulk, workers, self.spawner, background)
     }
 }
 

@@ -41,6 +41,7 @@ mod peer;
 mod registry;
 mod rpc;
 mod signals;
+mod sim;
 mod stats;
 mod workers;
 
@@ -55,8 +56,10 @@ pub use petasos_na::{
     Addr, Counters, Error, ErrorKind, Limits, Operation, PeerId, PeerInfo, Pending, Result, ToAddr,
     parse_size,
 };
+pub use petasos_providers::sim::{Fabric as SimFabric, Faults as SimFaults};
 pub use petasos_providers::{
-    FabricConfig, FabricProvider, FabricReport, ShmConfig, TransportConfig, fabric_report,
+    FabricConfig, FabricProvider, FabricReport, GniConfig, ShmConfig, TransportConfig,
+    fabric_report,
 };
 
 pub use crate::answer::Responder;
@@ -68,6 +71,7 @@ pub use crate::engine::{Engine, EngineHandle};
 pub use crate::error::CallError;
 pub use crate::peer::{Peer, PeerEvent};
 pub use crate::rpc::Rpc;
+pub use crate::sim::Sim;
 pub use crate::stats::{RpcStats, Stats};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

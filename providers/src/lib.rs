@@ -14,6 +14,7 @@ mod tcp;
 mod udp;
 
 pub use fabric::{FabricConfig, FabricProvider, FabricReport, fabric_report};
+pub use gni::GniConfig;
 pub use shm::ShmConfig;
 pub use table::{Table, TransportConfig, return_endpoint};
 

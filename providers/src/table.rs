@@ -7,12 +7,15 @@ use petasos_na::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::fabric::{self, FabricConfig};
+use crate::gni::{self, GniConfig};
 use crate::loopback::{self, Loopback};
 use crate::shm::{self, Shm, ShmConfig};
-use crate::{host, tcp::Tcp, udp};
+use crate::{host, sim, tcp::Tcp, udp};
 
 /// The schemes that an error suggests.
-const SCHEMES: &[&str] = &["shm", "tcp", "udp", "verbs+rc", "verbs+ud", "ofi+tcp", "ofi+shm"];
+const SCHEMES: &[&str] = &[
+    "shm", "tcp", "udp", "verbs+rc", "verbs+ud", "ofi+tcp", "ofi+shm", "gni+shm", "gni+tcp", "sim",
+];
 
 /// The settings of each transport that has any.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,6 +26,8 @@ pub struct TransportConfig {
     pub shm: ShmConfig,
     /// `verbs+rc://`, `verbs+ud://` and `ofi+PROVIDER://`.
     pub fabric: FabricConfig,
+    /// `gni+shm://` and `gni+tcp://`.
+    pub gni: GniConfig,
 }
 
 /// Every transport that Petasos has.
@@ -53,6 +58,9 @@ impl Transports for Table {
             scheme if fabric::handles(scheme) => {
                 fabric::resolve(endpoint, role, &self.config.fabric)
             }
+            "gni+tcp" => over_ip("gni+tcp", Reach::Stream),
+            "gni+shm" => Ok(vec![route("gni+shm", shm::name(endpoint, role)?, Reach::Host)]),
+            sim::SCHEME => sim::resolve(endpoint, role),
             _ => Err(unknown_scheme(endpoint)),
         }
     }
@@ -64,6 +72,11 @@ impl Transports for Table {
             "udp" => udp::open()?,
             "shm" => Box::new(Shm::new(&self.config.shm)?),
             scheme if fabric::handles(scheme) => fabric::open(route, &self.config.fabric)?,
+            "gni+tcp" => gni::over_frames(Box::new(Tcp::new()?), self.config.gni.bounce_buffers)?,
+            "gni+shm" => {
+                gni::over_shm(Shm::new(&self.config.shm)?, self.config.gni.bounce_buffers)?
+            }
+            sim::SCHEME => sim::open()?,
             _ => return Err(unknown_scheme(&route.endpoint)),
         })
     }
@@ -73,7 +86,7 @@ impl Transports for Table {
     }
 }
 
-fn route(scheme: &str, location: impl std::fmt::Display, reach: Reach) -> Route {
+pub(crate) fn route(scheme: &str, location: impl std::fmt::Display, reach: Reach) -> Route {
     Route { endpoint: Endpoint::new(scheme, location), instance: scheme.into(), reach }
 }
 

@@ -53,7 +53,7 @@ impl Chained {
     /// Registers `buffers` bounce buffers with `carrier`, which the layer must then be put over.
     pub fn new(carrier: &mut dyn Provider, rules: Rules, buffers: usize) -> Result<Self> {
         if !(1..=MAX_BUFFERS).contains(&buffers) {
-            let text = format!("the bounce pool needs 1 to {MAX_BUFFERS} buffers, not {buffers}");
+            let text = format!("transports.gni.bounce_buffers must be from 1 to {MAX_BUFFERS}");
             return Err(Error::new(ErrorKind::InvalidInput, text));
         }
         let len = rules.bounce_len();
@@ -143,7 +143,7 @@ unsafe impl Layer for Chained {
         Caps { direct: below.direct.map(|direct| Direct { get_alignment: 1, ..direct }), ..below }
     }
 
-    fn work(&mut self, below: &mut dyn Provider, above: &mut dyn Sink) -> bool {
+    fn work(&mut self, below: &mut dyn Provider, above: &mut dyn Sink) {
         for (id, error) in self.failed.drain(..) {
             above.completed(id, Err(error));
         }
@@ -152,7 +152,6 @@ unsafe impl Layer for Chained {
             waiting.retain(|(operation, plan)| !self.try_post(below, *operation, plan));
             self.waiting = waiting;
         }
-        true
     }
 
     fn has_work(&self) -> bool {

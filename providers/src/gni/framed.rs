@@ -149,14 +149,13 @@ unsafe impl Layer for Framed {
         Caps { direct: Some(direct), ..below }
     }
 
-    fn work(&mut self, below: &mut dyn Provider, above: &mut dyn Sink) -> bool {
+    fn work(&mut self, below: &mut dyn Provider, above: &mut dyn Sink) {
         for id in self.failed.drain(..) {
             above.completed(id, Err(closed()));
         }
         for (&conn, link) in self.links.iter_mut().filter(|(_, link)| link.can_send()) {
             link.full = (0..BATCH).try_for_each(|_| link.send_next(below, conn)).is_err();
         }
-        true
     }
 
     fn has_work(&self) -> bool {

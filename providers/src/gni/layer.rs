@@ -55,12 +55,9 @@ pub(super) unsafe trait Layer: Send {
         below
     }
 
-    /// Runs before each poll of the carrier. Returns whether anything moved.
-    fn work(&mut self, _below: &mut dyn Provider, _above: &mut dyn Sink) -> bool {
-        false
-    }
+    /// Runs before a poll of the carrier, if [`has_work`](Self::has_work).
+    fn work(&mut self, _below: &mut dyn Provider, _above: &mut dyn Sink) {}
 
-    /// Whether [`work`](Self::work) has something to do.
     fn has_work(&self) -> bool {
         false
     }
@@ -157,7 +154,8 @@ impl<L: Layer> Provider for Stack<L> {
     }
 
     fn listen(&mut self, at: &Endpoint) -> Result<Endpoint> {
-        self.carrier.listen(at)
+        // A carrier may answer with its own scheme, and peers need ours.
+        Ok(Endpoint::new(at.scheme(), self.carrier.listen(at)?.location()))
     }
 
     fn connect(&mut self, to: &Endpoint, now: Time) -> Result<ConnId> {
@@ -182,8 +180,9 @@ impl<L: Layer> Provider for Stack<L> {
     }
 
     fn poll(&mut self, now: Time, above: &mut dyn Sink) -> bool {
-        let worked = self.layer.has_work() && self.layer.work(&mut *self.carrier, above);
+        let worked = self.layer.has_work();
         if worked {
+            self.layer.work(&mut *self.carrier, above);
             self.carrier.flush(now);
         }
         self.carrier.poll(now, &mut Reports { layer: &mut self.layer, above }) || worked

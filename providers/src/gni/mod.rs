@@ -12,6 +12,7 @@ mod widened;
 
 use petasos_na::Result;
 use petasos_na::provider::Provider;
+use serde::{Deserialize, Serialize};
 
 use self::chained::Chained;
 use self::framed::Framed;
@@ -19,6 +20,28 @@ use self::layer::Layer;
 use self::plan::Rules;
 use self::strict::Strict;
 use self::widened::Widened;
+use crate::shm::Shm;
+
+/// The settings of `gni+shm://` and `gni+tcp://`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct GniConfig {
+    /// How many unaligned GETs may be in flight, each with a buffer of 64 bytes. More wait. 1024.
+    pub bounce_buffers: usize,
+}
+
+impl Default for GniConfig {
+    fn default() -> Self {
+        Self { bounce_buffers: 1024 }
+    }
+}
+
+/// Puts shared memory under the Aries rule.
+pub(crate) fn over_shm(carrier: Shm, buffers: usize) -> Result<Box<dyn Provider>> {
+    // SAFETY: a peer reads through the kernel, or through its own mapping of a pool.
+    unsafe { over_gets(Box::new(carrier), buffers) }
+}
 
 /// Puts `carrier`, which has only frames, under the Aries rule.
 pub(crate) fn over_frames(carrier: Box<dyn Provider>, buffers: usize) -> Result<Box<dyn Provider>> {
@@ -30,10 +53,7 @@ pub(crate) fn over_frames(carrier: Box<dyn Provider>, buffers: usize) -> Result<
 /// # Safety
 ///
 /// The carrier reads lent memory from outside this program, as [`Widened::new`] demands.
-pub(crate) unsafe fn over_gets(
-    carrier: Box<dyn Provider>,
-    buffers: usize,
-) -> Result<Box<dyn Provider>> {
+unsafe fn over_gets(carrier: Box<dyn Provider>, buffers: usize) -> Result<Box<dyn Provider>> {
     let word = Rules::ARIES.word;
     // SAFETY: the caller's promise, and 4 divides every page size.
     let widened = unsafe { Widened::new(word) };

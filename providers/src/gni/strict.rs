@@ -25,11 +25,10 @@ unsafe impl Layer for Strict {
         Caps { direct: below.direct.map(strict), ..below }
     }
 
-    fn work(&mut self, _below: &mut dyn Provider, above: &mut dyn Sink) -> bool {
+    fn work(&mut self, _below: &mut dyn Provider, above: &mut dyn Sink) {
         for (id, error) in self.refused.drain(..) {
             above.completed(id, Err(error));
         }
-        true
     }
 
     fn has_work(&self) -> bool {

@@ -164,9 +164,8 @@ struct Gate {
 
 // SAFETY: operations only end later than they would have.
 unsafe impl Layer for Gate {
-    fn work(&mut self, _: &mut dyn Provider, above: &mut dyn Sink) -> bool {
+    fn work(&mut self, _: &mut dyn Provider, above: &mut dyn Sink) {
         self.handed_back.lock().unwrap().drain(..).for_each(|(id, end)| above.completed(id, end));
-        true
     }
 
     fn has_work(&self) -> bool {

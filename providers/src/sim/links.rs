@@ -125,7 +125,7 @@ impl State {
 
     /// Takes `node` off the network, as the death of its process would.
     pub fn kill(&mut self, node: NodeId) {
-        let Some(dead) = self.nodes.get_mut(&node) else { return };
+        let dead = self.node(node);
         dead.killed = true;
         dead.unflushed.clear();
         self.names.retain(|_, listener| *listener != node);

@@ -14,16 +14,25 @@ use std::hash::Hasher;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use petasos_na::Result;
-use petasos_na::provider::Provider;
+use petasos_na::provider::{Endpoint, Provider, Reach, Role, Route, Transports};
+use petasos_na::{Error, ErrorKind, Result};
 use rustix::event::{EventfdFlags, eventfd};
 
 pub use self::faults::{Fabric, Faults};
 use self::port::Port;
 pub use self::state::NodeId;
 use self::state::State;
+use crate::table::{Table, TransportConfig, route};
 
 pub(crate) const SCHEME: &str = "sim";
+
+pub(crate) fn resolve(endpoint: &Endpoint, role: Role) -> Result<Vec<Route>> {
+    if role != Role::Listen && endpoint.location().is_empty() {
+        let text = format!("\"{endpoint}\" is not an address: to connect, it needs a name");
+        return Err(Error::new(ErrorKind::InvalidInput, text));
+    }
+    Ok(vec![route(SCHEME, endpoint.location(), Reach::Process)])
+}
 
 /// Joins the process-wide network, which has no delay and no faults, on the real clock.
 pub(crate) fn open() -> Result<Box<dyn Provider>> {
@@ -70,8 +79,14 @@ impl Network {
     }
 
     /// The provider of the engine at `node`. It has no descriptor, so it needs a virtual clock.
-    pub fn open(&self, node: NodeId, fabric: Fabric) -> Box<dyn Provider> {
+    pub(crate) fn open(&self, node: NodeId, fabric: Fabric) -> Box<dyn Provider> {
         Box::new(Port::new(self.clone(), node, fabric, None))
+    }
+
+    /// The transports of the engine at `node`: this network, and nothing outside it.
+    pub fn transports(&self, node: NodeId, fabric: Fabric) -> Box<dyn Transports> {
+        let table = Table::new(TransportConfig::default());
+        Box::new(Confined { network: self.clone(), node, fabric, table })
     }
 
     /// Changes what goes wrong from now on.
@@ -113,6 +128,35 @@ impl Network {
 
     fn lock(&self) -> MutexGuard<'_, State> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+struct Confined {
+    network: Network,
+    node: NodeId,
+    fabric: Fabric,
+    /// For the engine's way to itself.
+    table: Table,
+}
+
+impl Transports for Confined {
+    fn resolve(&self, endpoint: &Endpoint, role: Role) -> Result<Vec<Route>> {
+        if endpoint.scheme() != SCHEME {
+            let text = "an engine in a simulation can use only sim:// addresses";
+            return Err(Error::new(ErrorKind::Unsupported, text));
+        }
+        resolve(endpoint, role)
+    }
+
+    fn open(&self, route: &Route) -> Result<Box<dyn Provider>> {
+        match route.endpoint.scheme() {
+            SCHEME => Ok(self.network.open(self.node, self.fabric)),
+            _ => self.table.open(route),
+        }
+    }
+
+    fn loopback(&self) -> Route {
+        self.table.loopback()
     }
 }
 

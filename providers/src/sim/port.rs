@@ -25,7 +25,10 @@ pub(super) struct Port {
 
 impl Port {
     pub fn new(network: Network, node: NodeId, fabric: Fabric, doorbell: Option<OwnedFd>) -> Self {
-        network.lock().node(node).fabric = fabric;
+        let mut state = network.lock();
+        state.node(node).fabric = fabric;
+        state.node(node).providers += 1;
+        drop(state);
         Self { network, node, fabric, doorbell: doorbell.map(Arc::new), reports: Vec::new() }
     }
 
@@ -39,6 +42,10 @@ impl Port {
 impl Drop for Port {
     fn drop(&mut self) {
         let mut state = self.network.lock();
+        state.node(self.node).providers -= 1;
+        if state.node(self.node).providers > 0 {
+            return;
+        }
         state.kill(self.node);
         state.ends.retain(|_, end| end.node != self.node);
         state.nodes.remove(&self.node);

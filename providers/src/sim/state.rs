@@ -47,6 +47,8 @@ pub(super) struct State {
 #[derive(Default)]
 pub(super) struct Node {
     pub fabric: Fabric,
+    /// Two threads may open an engine's provider at once. It then drops one, and lives on.
+    pub providers: usize,
     pub killed: bool,
     pub conns: Slab<EndId>,
     pub unflushed: Vec<(EndId, Vec<u8>)>,
