@@ -150,6 +150,8 @@ impl Node {
                 if matches!(until, Until::Relieved) && state.duty.holder != Holder::Background {
                     return false;
                 }
+            } else if !moved && state.duty.spinner.should_yield(now) {
+                state.unlocked(std::thread::yield_now);
             } else {
                 // The lock stays held through a spin, so it must be offered to whoever asks.
                 state.make_way();

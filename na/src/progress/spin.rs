@@ -12,6 +12,8 @@ const TOLERATED: u32 = 2;
 /// At worst, one wait in 2 to this power spins.
 const MAX_BACKOFF: u32 = 8;
 
+const YIELD_AFTER: Duration = Duration::from_micros(100);
+
 pub(super) struct Spinner {
     budget: Duration,
     phase: Phase,
@@ -45,6 +47,20 @@ impl Spinner {
     #[inline]
     pub fn on_wait(&mut self) {
         self.phase = Phase::Working;
+    }
+
+    /// For an engine that never sleeps: whether it has spun so long that the thread it waits for
+    /// may need this core.
+    #[inline]
+    pub fn should_yield(&mut self, now: Time) -> bool {
+        match self.phase {
+            _ if self.budget != Duration::MAX => false,
+            Phase::Spinning { until } => now >= until,
+            _ => {
+                self.phase = Phase::Spinning { until: now + YIELD_AFTER };
+                false
+            }
+        }
     }
 
     /// A round found none. Returns whether to sleep.
