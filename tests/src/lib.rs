@@ -1,0 +1,6 @@
+//! The conformance suite, and what the tests with real processes share.
+
+pub mod conformance;
+pub mod data;
+pub mod device;
+pub mod rig;
