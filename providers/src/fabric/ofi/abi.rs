@@ -37,6 +37,7 @@ type Void = *mut c_void;
 constants! {
     FI_MSG: u64 = 1 << 1;
     FI_RMA: u64 = 1 << 2;
+    FI_TAGGED: u64 = 1 << 3;
     FI_READ: u64 = 1 << 8;
     FI_WRITE: u64 = 1 << 9;
     FI_RECV: u64 = 1 << 10;
@@ -110,7 +111,8 @@ structs! {
     fid_pep { fid: fid, ops: Unused, cm: *const fi_ops_cm }
     fid_ep {
         fid: fid, ops: Unused, cm: *const fi_ops_cm, msg: *const fi_ops_msg,
-        rma: *const fi_ops_rma, tagged: Unused, atomic: Unused, collective: Unused,
+        rma: *const fi_ops_rma, tagged: *const fi_ops_tagged, atomic: Unused,
+        collective: Unused,
     }
     fid_nic {
         fid: fid, device_attr: Unused, bus_attr: Unused, link_attr: *const fi_link_attr,
@@ -178,6 +180,10 @@ structs! {
     fi_msg {
         msg_iov: *const libc::iovec, desc: *mut Void, iov_count: usize, addr: u64, context: Void,
         data: u64,
+    }
+    fi_msg_tagged {
+        msg_iov: *const libc::iovec, desc: *mut Void, iov_count: usize, addr: u64, tag: u64,
+        ignore: u64, context: Void, data: u64,
     }
     fi_rma_iov { addr: u64, len: usize, key: u64 }
     fi_msg_rma {
@@ -252,6 +258,13 @@ structs! {
         sendmsg: unsafe extern "C" fn(*mut fid_ep, *const fi_msg, u64) -> isize,
         inject: unsafe extern "C" fn(*mut fid_ep, *const u8, usize, u64) -> isize,
     }
+    fi_ops_tagged {
+        size: usize,
+        recv: unsafe extern "C" fn(*mut fid_ep, *mut u8, usize, Void, u64, u64, u64, Void) -> isize,
+        recvv: Unused, recvmsg: Unused, send: Unused, sendv: Unused,
+        sendmsg: unsafe extern "C" fn(*mut fid_ep, *const fi_msg_tagged, u64) -> isize,
+        inject: unsafe extern "C" fn(*mut fid_ep, *const u8, usize, u64, u64) -> isize,
+    }
     fi_ops_rma {
         size: usize,
         read: Unused, readv: Unused,
@@ -287,7 +300,7 @@ mod tests {
             .stdin(Stdio::piped())
             .stderr(Stdio::piped())
             .spawn()?;
-        let includes = ["stddef", "rdma/fi_cm", "rdma/fi_rma", "rdma/fi_errno"];
+        let includes = ["stddef", "rdma/fi_cm", "rdma/fi_rma", "rdma/fi_tagged", "rdma/fi_errno"];
         let source = includes.map(|name| format!("#include <{name}.h>\n")).concat() + assertions;
         compiler.stdin.take().unwrap().write_all(source.as_bytes())?;
         compiler.wait_with_output()

@@ -12,6 +12,7 @@ use super::{CompletionQueue, Context, Domain, Errno, EventQueue, Info, Region};
 
 /// The longest name of an endpoint.
 const MAX_NAME: usize = 255;
+const TAG: u64 = 0;
 
 /// A peer's place in an address vector.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,7 +84,11 @@ pub(crate) struct Remote {
 }
 
 /// An endpoint, or a receive queue that several share.
-pub(crate) struct Endpoint(pub(super) Arc<Object>);
+pub(crate) struct Endpoint {
+    pub(super) object: Arc<Object>,
+    /// Whether its messages are tagged, all with [`TAG`].
+    is_tagged: bool,
+}
 
 impl Endpoint {
     /// One that reaches every peer in `addresses`.
@@ -105,7 +110,7 @@ impl Endpoint {
         events: &EventQueue,
         receives: Option<&Self>,
     ) -> Result<Self, Errno> {
-        let bound = [&events.queue.object].into_iter().chain(receives.map(|shared| &shared.0));
+        let bound = [&events.queue.object].into_iter().chain(receives.map(|shared| &shared.object));
         Self::open(domain, info, completions, bound)
     }
 
@@ -122,7 +127,8 @@ impl Endpoint {
         }
         object.bind(&completions.queue.object, FI_SEND | FI_RECV)?;
         object.enable()?;
-        Ok(Self(Arc::new(object)))
+        let is_tagged = info.endpoint().r#type == FI_EP_RDM && info.general().caps & FI_TAGGED != 0;
+        Ok(Self { object: Arc::new(object), is_tagged })
     }
 
     /// A shared receive queue, or `None` where the domain has none.
@@ -130,7 +136,7 @@ impl Endpoint {
         let attributes = (info.domain().max_ep_srx_ctx > 0).then_some(info.general().rx_attr)?;
         // SAFETY: the attributes are those that this domain offered.
         let object = unsafe { domain.child(|table| table.srx_ctx, attributes) };
-        object.ok().map(|object| Self(Arc::new(object)))
+        object.ok().map(|object| Self { object: Arc::new(object), is_tagged: false })
     }
 
     /// What events call this endpoint.
@@ -140,7 +146,7 @@ impl Endpoint {
 
     pub fn name(&self) -> Result<Vec<u8>, Errno> {
         // SAFETY: the table belongs to this open object.
-        unsafe { name(&self.0, (*self.raw()).cm) }
+        unsafe { name(&self.object, (*self.raw()).cm) }
     }
 
     /// Starts to connect to the destination in `info`, which this endpoint was opened with.
@@ -173,8 +179,13 @@ impl Endpoint {
     pub unsafe fn inject(&self, message: &[u8], to: Address) -> Result<(), Errno> {
         let raw = self.raw();
         // SAFETY: the caller's promise.
-        Errno::check(unsafe { ((*(*raw).msg).inject)(raw, message.as_ptr(), message.len(), to.0) })
-            .map(drop)
+        Errno::check(unsafe {
+            match self.is_tagged {
+                true => ((*(*raw).tagged).inject)(raw, message.as_ptr(), message.len(), to.0, TAG),
+                false => ((*(*raw).msg).inject)(raw, message.as_ptr(), message.len(), to.0),
+            }
+        })
+        .map(drop)
     }
 
     /// With `inject`, the memory is free again as soon as the call returns.
@@ -193,11 +204,21 @@ impl Endpoint {
     ) -> Result<(), Errno> {
         let (raw, (vector, mut descriptor)) = (self.raw(), local.parts());
         let (msg_iov, desc) = (&raw const vector, &raw mut descriptor);
-        let message =
-            fi_msg { msg_iov, desc, iov_count: 1, addr: to.0, context: context.0, data: 0 };
+        let (iov_count, addr, context) = (1, to.0, context.0);
         let flags = if inject { FI_COMPLETION | FI_INJECT } else { FI_COMPLETION };
         // SAFETY: the caller's promise. Without `FI_ASYNC_IOV` the vectors are copied.
-        Errno::check(unsafe { ((*(*raw).msg).sendmsg)(raw, &message, flags) }).map(drop)
+        Errno::check(unsafe {
+            if self.is_tagged {
+                let (tag, ignore) = (TAG, 0);
+                let message =
+                    fi_msg_tagged { msg_iov, desc, iov_count, addr, tag, ignore, context, data: 0 };
+                ((*(*raw).tagged).sendmsg)(raw, &message, flags)
+            } else {
+                let message = fi_msg { msg_iov, desc, iov_count, addr, context, data: 0 };
+                ((*(*raw).msg).sendmsg)(raw, &message, flags)
+            }
+        })
+        .map(drop)
     }
 
     /// # Safety
@@ -208,8 +229,12 @@ impl Endpoint {
         let (raw, (_, descriptor), span) = (self.raw(), local.parts(), local.span);
         // SAFETY: the caller's promise.
         Errno::check(unsafe {
-            let receive = (*(*raw).msg).recv;
-            receive(raw, span.as_ptr(), span.len(), descriptor, FI_ADDR_UNSPEC, context.0)
+            let (start, len, anyone) = (span.as_ptr(), span.len(), FI_ADDR_UNSPEC);
+            if self.is_tagged {
+                ((*(*raw).tagged).recv)(raw, start, len, descriptor, anyone, TAG, 0, context.0)
+            } else {
+                ((*(*raw).msg).recv)(raw, start, len, descriptor, anyone, context.0)
+            }
         })
         .map(drop)
     }
@@ -250,7 +275,7 @@ impl Endpoint {
 
     #[inline]
     fn raw(&self) -> *mut fid_ep {
-        self.0.as_ptr()
+        self.object.as_ptr()
     }
 }
 

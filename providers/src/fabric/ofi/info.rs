@@ -41,10 +41,14 @@ impl<'a> Query<'a> {
 
     /// What fits, best first: with one-sided access if anything has it.
     pub fn run(&self, library: &'static Library) -> Result<Vec<Info>, Errno> {
-        match self.kind {
-            Kind::Datagram => self.ask(library, FI_MSG),
-            _ => self.ask(library, FI_MSG | FI_RMA).or_else(|_| self.ask(library, FI_MSG)),
-        }
+        let wishes: &[u64] = match self.kind {
+            Kind::Connected => &[FI_RMA, 0],
+            // Tagged messages are what providers tune, for MPI. Over tcp, rxm adds them no header.
+            Kind::Unconnected => &[FI_TAGGED | FI_RMA, FI_RMA, 0],
+            Kind::Datagram => &[0],
+        };
+        let mut answers = wishes.iter().map(|wish| self.ask(library, FI_MSG | wish));
+        answers.find(Result::is_ok).unwrap_or(Err(Errno(libc::ENODATA)))
     }
 
     fn ask(&self, library: &'static Library, capabilities: u64) -> Result<Vec<Info>, Errno> {

@@ -142,7 +142,7 @@ impl Domain {
             })?
         };
         if let Some(endpoint) = endpoint {
-            object.bind(&endpoint.0, 0)?;
+            object.bind(&endpoint.object, 0)?;
             object.enable()?;
         }
         Ok(Region(object))
