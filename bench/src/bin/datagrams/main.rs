@@ -1,14 +1,13 @@
 //! Measures `udp://` between two network namespaces: under loss, with many senders, and with many
 //! idle peers. It exits with status 1 if a target is missed.
 
-mod namespaces;
 mod roles;
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, ExitCode, Stdio};
 use std::time::Duration;
 
-use namespaces::Host;
+use petasos_bench::namespaces::Host;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
