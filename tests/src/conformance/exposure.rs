@@ -116,7 +116,10 @@ pub fn reclaim_in_the_midst_of_transfers_is_final(rig: &Rig) {
             pair.peer.push(data.clone(), &into.handle()).start(),
         );
         pair.client.sleep(delay).wait().unwrap();
-        let mut sink = into.reclaim().wait().unwrap();
+        // Where the owner fetches a push by a GET that software serves, that needs the pusher.
+        let sink = into.reclaim().start();
+        pair.until(|| sink.is_finished());
+        let mut sink = sink.wait().unwrap();
         sink.fill(0xee);
         // Where a read cannot be stopped, the reclaim waits for the reader.
         let source = from.reclaim().start();

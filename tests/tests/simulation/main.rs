@@ -1,0 +1,5 @@
+//! The engine on a simulated network: single faults, and seeded runs that mix them all.
+
+mod daemon;
+mod faults;
+mod seeded;
