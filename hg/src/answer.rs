@@ -29,11 +29,10 @@ impl Serving<'_> {
     /// Answers with what the handler returned, or with why it returned nothing.
     #[inline]
     pub fn answer<R: Serialize, E: Serialize>(&mut self, result: Result<Result<R, E>>) {
-        let (mut reply, succeeded) = (Payload::new(), matches!(result, Ok(Ok(_))));
+        let succeeded = matches!(result, Ok(Ok(_)));
+        let mut reply = Payload::from_slice(&[if succeeded { OK } else { APPLICATION_ERROR }]);
         let encoded = contain(|| {
-            let result = result?;
-            reply.push(if result.is_ok() { OK } else { APPLICATION_ERROR });
-            let encoded = match &result {
+            let encoded = match &result? {
                 _ if self.one_way => Ok(()),
                 Ok(value) => codec::encode(value, &mut reply),
                 Err(error) => codec::encode(error, &mut reply),

@@ -4,15 +4,12 @@
 
 use std::fmt::Display;
 
-use smallvec::SmallVec;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes, Unaligned};
 
 use crate::error::{Error, ErrorKind, Result, kind_from_code, kind_to_code, printable};
+pub(crate) use crate::payload::Payload;
 use crate::provider::Grant;
-
-/// The bytes of a message. Small ones need no allocation.
-pub type Payload = SmallVec<[u8; 88]>;
 
 /// The most bytes of an error's text that are sent.
 const MAX_TEXT: usize = 2048;

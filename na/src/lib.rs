@@ -18,6 +18,7 @@ mod frame;
 mod limits;
 mod link;
 mod memory;
+mod payload;
 mod progress;
 #[cfg(feature = "unstable-provider")]
 pub mod provider;

@@ -1,7 +1,7 @@
 //! A slab whose ids carry a generation, so that a stale or forged id finds nothing.
 
 use std::fmt;
-use std::hash::Hash;
+use std::num::NonZeroU64;
 
 use slab::Slab;
 
@@ -10,7 +10,7 @@ use slab::Slab;
 pub struct RawId {
     pub(crate) slot: u32,
     // One counter serves the whole table. At 64 bits it never wraps.
-    pub(crate) generation: u64,
+    pub(crate) generation: NonZeroU64,
 }
 
 impl fmt::Debug for RawId {
@@ -47,19 +47,19 @@ pub(crate) use id;
 
 pub(crate) struct Table<I, T> {
     slots: Slab<(I, T)>,
-    generation: u64,
+    generation: NonZeroU64,
 }
 
 impl<I, T> Default for Table<I, T> {
     fn default() -> Self {
-        Self { slots: Slab::new(), generation: 0 }
+        Self { slots: Slab::new(), generation: NonZeroU64::MIN }
     }
 }
 
 impl<I: Id, T> Table<I, T> {
     #[inline]
     pub fn insert(&mut self, value: T) -> I {
-        self.generation += 1;
+        self.generation = self.generation.saturating_add(1);
         let entry = self.slots.vacant_entry();
         let id = I::from_raw(RawId { slot: entry.key() as u32, generation: self.generation });
         entry.insert((id, value));

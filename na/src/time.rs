@@ -18,7 +18,18 @@ impl Time {
     /// Reads the monotonic clock. Providers and state machines are given the time instead.
     #[inline]
     pub fn now() -> Self {
-        let now = clock_gettime(ClockId::Monotonic);
+        Self::read(ClockId::Monotonic)
+    }
+
+    /// The same clock as of the kernel's last tick, at most 10 ms ago.
+    #[inline]
+    pub(crate) fn coarse() -> Self {
+        Self::read(ClockId::MonotonicCoarse)
+    }
+
+    #[inline]
+    fn read(clock: ClockId) -> Self {
+        let now = clock_gettime(clock);
         Self(now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64)
     }
 

@@ -76,7 +76,7 @@ mod tests {
     }
 
     fn encoded<T: Serialize>(value: &T) -> Payload {
-        let mut payload = Payload::new();
+        let mut payload = Payload::default();
         encode(value, &mut payload).unwrap();
         payload
     }

@@ -57,7 +57,7 @@ impl Node {
             Some(world) => (world.seed(), None),
             None => (random_seed()?, Some([Arc::new(Bell::new()?), Arc::new(Bell::new()?)])),
         };
-        let state = State::new(limits, secret.as_deref(), seed, Duty::new(spin));
+        let state = State::new(limits, secret.as_deref(), seed, Duty::new(spin), world.clone());
         let mut node = Self {
             incarnation: state.identity.incarnation,
             lock: Lock::new(state),
@@ -179,7 +179,7 @@ impl Node {
     pub fn answer(&self, call: Parent, reply: Result<&mut Payload>) {
         if let Ok(mut state) = self.lock() {
             if !state.duty.in_round {
-                state.now = self.now();
+                state.read_clock();
             }
             state.answer_call(call.served, reply);
         }
@@ -188,14 +188,14 @@ impl Node {
     /// Why a call's work should stop, if it should.
     pub fn check(&self, call: Parent) -> Result<()> {
         let mut state = self.lock()?;
-        state.now = self.now();
+        state.read_clock();
         state.expiry(call.deadline, Some(call.served)).map_or(Ok(()), Err)
     }
 
     /// Sends what has been posted.
     pub fn flush(&self) {
         if let Ok(mut state) = self.lock() {
-            state.now = self.now();
+            state.read_clock();
             state.flush();
         }
     }
@@ -203,7 +203,7 @@ impl Node {
     /// Begins to shut down; see `Work::UntilClosed` for the end.
     pub fn shut_down(&self, grace: Duration) {
         if let Ok(mut state) = self.lock() {
-            state.now = self.now();
+            state.read_clock();
             state.begin_shutdown(grace);
             state.duty.summon();
         }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::{Node, Outcome, Parent, Work};
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::progress::context;
-use crate::state::{Job, TicketId};
+use crate::state::TicketId;
 
 /// Turns what the engine yields into what the caller wants. It runs outside the lock.
 #[expect(missing_debug_implementations, reason = "it holds only code")]
@@ -118,10 +118,10 @@ impl<T, E: From<Error>> Pending<T, E> {
 
     /// Whether the result is there, so that waiting would not block. This makes no progress.
     pub fn is_finished(&self) -> bool {
-        let (Some((Ok(ticket), _)), Ok(mut state)) = (&self.running, self.node.lock()) else {
+        let (Some((Ok(ticket), _)), Ok(state)) = (&self.running, self.node.lock()) else {
             return true;
         };
-        matches!(state.tickets.job(*ticket), None | Some(Job::Delivered(_)))
+        state.tickets.is_delivered(*ticket)
     }
 
     #[inline]
@@ -142,8 +142,11 @@ fn taken() -> Error {
 impl Node {
     #[inline]
     fn wait_for_ticket(&self, ticket: TicketId) -> Result<Result<Outcome>> {
+        if let Some(outcome) = self.drive_for(ticket).map_err(ErrorExt::mark_as_run)? {
+            return Ok(outcome);
+        }
         let future = std::future::poll_fn(|context| self.poll_ticket(ticket, context.waker()));
-        self.block_on(std::pin::pin!(future)).map_err(ErrorExt::mark_as_run)
+        self.block_on(std::pin::pin!(future))
     }
 
     #[inline]
@@ -151,12 +154,10 @@ impl Node {
         // Declared first, to be dropped after the lock.
         let _replaced;
         let mut state = self.lock()?;
-        let ticket = state.tickets.table.get_mut(id).ok_or_else(taken)?;
-        if let Job::Delivered(outcome) = &mut ticket.job {
-            let outcome = std::mem::replace(outcome, Ok(Outcome::Done));
-            state.tickets.table.remove(id);
+        if let Some(outcome) = state.tickets.take(id) {
             return Poll::Ready(outcome);
         }
+        let ticket = state.tickets.table.get_mut(id).ok_or_else(taken)?;
         if !ticket.waker.as_ref().is_some_and(|known| known.will_wake(waker)) {
             _replaced = ticket.waker.replace(waker.clone());
         }
@@ -189,7 +190,7 @@ impl<T, E> Drop for Pending<T, E> {
     fn drop(&mut self) {
         if let Some((Ok(ticket), _)) = self.running {
             let _dropped_after_the_lock = self.node.lock().map(|mut state| {
-                state.now = self.node.now();
+                state.read_clock();
                 state.abandon(ticket)
             });
         }

@@ -12,6 +12,9 @@ use crate::link::{OutgoingCall, ServedId};
 use crate::state::{Awaited, Job, Life, State, TicketId, closed};
 use crate::time::Time;
 
+/// A default timeout this long may be counted from the last tick of the clock.
+const LONG: Duration = Duration::from_secs(10);
+
 /// What an operation does once it is started.
 pub enum Work {
     /// Sends a request. Yields the reply; or nothing, once a one-way request has left.
@@ -105,9 +108,10 @@ impl Node {
         timeout: Option<Duration>,
         parent: Option<Parent>,
     ) -> Result<TicketId> {
-        let now = self.now();
         let mut state = self.lock()?;
-        state.now = state.now.max(now);
+        let by_default = timeout.is_none() && parent.is_none() && matches!(work, Work::Call { .. });
+        let roughly = by_default && state.limits.timeout >= LONG;
+        let now = if roughly { state.glance_at_clock() } else { state.read_clock() };
         let inherited = parent.map(|parent| parent.deadline);
         let deadline = match timeout {
             Some(timeout) => (now + timeout).min(inherited.unwrap_or(Time::NEVER)),

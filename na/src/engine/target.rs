@@ -28,7 +28,7 @@ struct DialUser {
 impl Drop for DialUser {
     fn drop(&mut self) {
         if let Ok(mut state) = self.node.lock() {
-            state.now = self.node.now();
+            state.read_clock();
             state.release_dial(self.id);
         }
     }

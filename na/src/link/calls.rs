@@ -27,7 +27,7 @@ pub(crate) struct OutgoingCall {
     pub name: &'static str,
     pub link: Option<LinkId>,
     pub one_way: bool,
-    /// The request, until it has a slot.
+    /// The request, and then the buffer for its reply.
     pub payload: Payload,
     pub slot: Option<u16>,
 }
@@ -132,8 +132,8 @@ impl State {
             self.mark_dirty(id);
         } else if call.one_way {
             self.request_left(ticket_id);
-        } else if call.payload.spilled() {
-            call.payload = Payload::new();
+        } else if call.payload.is_large() {
+            call.payload = Payload::default();
         }
         Some(sent)
     }
@@ -149,7 +149,10 @@ impl State {
     pub(super) fn on_reply(&mut self, id: LinkId, head: Head, part: &[u8]) -> Result<()> {
         let len = head.len.get() as usize;
         if len == part.len() {
-            return self.answer(id, head.slot.get(), Payload::from_slice(part));
+            return self.answer(id, head.slot.get(), |reply| {
+                reply.clear();
+                reply.extend_from_slice(part);
+            });
         }
         let Some(link) = self.links.get_mut(id) else { return Ok(()) };
         let expected = link.calls.slots.contains(head.slot.get().into());
@@ -171,7 +174,7 @@ impl State {
         }
         let slot = incoming.head.slot.get();
         match incoming.bytes {
-            Ok(bytes) => self.answer(id, slot, Payload::from_vec(bytes)),
+            Ok(bytes) => self.answer(id, slot, |reply| *reply = bytes.into()),
             Err(error) => self.refused(id, slot, error, true),
         }
     }
@@ -180,10 +183,15 @@ impl State {
         self.refused(id, head.slot.get(), head.read_error(text), head.len != 0)
     }
 
+    /// The reply goes into the request's buffer, and so back to the thread that it came from.
     #[inline]
-    fn answer(&mut self, id: LinkId, slot: u16, reply: Payload) -> Result<()> {
+    fn answer(&mut self, id: LinkId, slot: u16, fill: impl FnOnce(&mut Payload)) -> Result<()> {
         let ticket = self.free_call_slot(id, slot)?;
-        if let Some(peer) = self.links.get(id).and_then(|link| link.peer()) {
+        if let Some(Job::Call(call)) = self.tickets.job(ticket)
+            && let Some(peer) = self.links.get(id).and_then(|link| link.peer())
+        {
+            let mut reply = std::mem::take(&mut call.payload);
+            fill(&mut reply);
             self.finish(ticket, Ok(Outcome::Reply(reply, peer.clone())));
         }
         Ok(())

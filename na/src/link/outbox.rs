@@ -157,6 +157,7 @@ impl State {
             && let Some(link) = self.links.get_mut(id)
             && std::mem::replace(&mut link.outbox.flushed_after, self.rounds) != self.rounds
         {
+            self.read_clock();
             self.flush();
         }
     }

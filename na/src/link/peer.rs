@@ -37,7 +37,7 @@ pub struct PeerInfo {
 impl PeerInfo {
     /// The id of the link.
     pub fn id(&self) -> PeerId {
-        PeerId(self.link.raw().generation)
+        PeerId(self.link.raw().generation.get())
     }
 
     /// Where the peer says that it listens. It is empty if the peer does not.

@@ -99,9 +99,7 @@ impl State {
         }
         if incoming.extend(part)? {
             match std::mem::replace(&mut incoming.bytes, Ok(Vec::new())) {
-                Ok(bytes) => {
-                    self.accept_request(id, incoming.head, *deadline, Payload::from_vec(bytes))
-                }
+                Ok(bytes) => self.accept_request(id, incoming.head, *deadline, bytes.into()),
                 Err(error) => self.refuse(id, incoming.head.slot.get(), &error),
             }
         } else if let Some(link) = self.links.get_mut(id) {

@@ -17,13 +17,15 @@ use super::duty::Holder;
 use super::waiter::Waiter;
 use crate::engine::{Locked, Node, Service};
 use crate::error::{Error, ErrorKind, Result};
-use crate::state::{Batch, Life, State};
+use crate::state::{Batch, Life, Outcome, State, TicketId};
 use crate::time::Time;
 
 /// Why a thread runs the loop.
 #[derive(Clone, Copy)]
 pub(super) enum Until<'a> {
     Woken(&'a Waiter),
+    /// An operation's result is there. The thread looks for itself, and needs no waker.
+    Delivered(TicketId),
     /// Something has moved, or this time has come.
     Progress(Time),
     /// A caller wants the duty.
@@ -46,6 +48,20 @@ impl Node {
                 self.wait_for(waiter, outer.worker_of == self.number())?;
             }
         })
+    }
+
+    /// The quick way to wait for one operation, under one hold of the lock: its result is there,
+    /// or the duty is free. `None` means that the thread must wait as for any future.
+    #[inline]
+    pub(crate) fn drive_for(&self, ticket: TicketId) -> Result<Option<Result<Outcome>>> {
+        let passive = self.may_block()?.worker_of == self.number() || self.world().is_some();
+        let mut state = self.lock()?;
+        if !state.tickets.is_delivered(ticket) && !passive && state.duty.try_take() {
+            state.duty.spinner.on_wait();
+            self.drive(&mut state, Until::Delivered(ticket));
+            state.give_up_duty();
+        }
+        Ok(state.tickets.take(ticket))
     }
 
     /// An error if this thread must not wait for the engine.
@@ -135,6 +151,7 @@ impl Node {
             let moved = self.round(state);
             let (over, limit) = match until {
                 Until::Woken(waiter) => (waiter.is_woken(), Time::NEVER),
+                Until::Delivered(ticket) => (state.tickets.is_delivered(ticket), Time::NEVER),
                 Until::Progress(limit) => (moved || state.now >= limit, limit),
                 Until::Relieved => (!state.duty.parked.is_empty(), Time::NEVER),
             };
@@ -164,16 +181,16 @@ impl Node {
     fn round(&self, state: &mut Locked<'_>) -> bool {
         state.duty.in_round = true;
         let thorough = std::mem::take(&mut state.duty.armed);
-        let moved = state.round(self.now(), thorough);
+        let moved = state.round(thorough);
         if !state.batch.is_empty() || !state.garbage.is_empty() {
             let State { batch, duty, service, .. } = &mut **state;
-            let mut batch = std::mem::replace(batch, std::mem::take(&mut duty.spare));
+            let mut batch = std::mem::replace(batch, duty.spare.take().unwrap_or_default());
             let needed = !batch.requests.is_empty() || !batch.changes.is_empty();
             let service = service.as_ref().filter(|_| needed).cloned();
             let now = state.now;
             state.unlocked(|| run(&mut batch, service, now));
             batch.copies.drain(..).for_each(|job| state.end_staging(job));
-            state.duty.spare = batch;
+            state.duty.spare = Some(batch);
             state.do_chores();
         }
         state.duty.in_round = false;

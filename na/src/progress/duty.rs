@@ -38,7 +38,7 @@ pub(crate) struct Duty {
     pub(super) descriptor: Option<Descriptor>,
     pub(super) spinner: Spinner,
     /// An empty batch that keeps its allocations.
-    pub(super) spare: Batch,
+    pub(super) spare: Option<Box<Batch>>,
 }
 
 impl Duty {
@@ -54,7 +54,7 @@ impl Duty {
             wanted: false,
             descriptor: None,
             spinner: Spinner::new(spin),
-            spare: Batch::default(),
+            spare: None,
         }
     }
 

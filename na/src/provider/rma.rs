@@ -4,6 +4,7 @@
 //! it sends a [`Grant`], with which the peer reads or writes it. Handles therefore hold nothing
 //! that depends on a provider, and memory is registered only where it is used.
 
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use super::ConnId;
@@ -18,13 +19,14 @@ id! {
 
 impl OpId {
     /// An id that the engine never issues, for a wrapper's own operations on its carrier.
+    /// `number` is less than `u64::MAX`.
     pub fn private(number: u64) -> Self {
-        Self(RawId { slot: u32::MAX, generation: number })
+        Self(RawId { slot: u32::MAX, generation: NonZeroU64::MIN.saturating_add(number) })
     }
 
     /// The number given to [`private`](Self::private), if this id was made there.
     pub fn as_private(self) -> Option<u64> {
-        (self.0.slot == u32::MAX).then_some(self.0.generation)
+        (self.0.slot == u32::MAX).then_some(self.0.generation.get() - 1)
     }
 }
 

@@ -22,7 +22,7 @@ use crate::access::{Piece, RegionId, Regions, Staging};
 use crate::engine::Service;
 use crate::limits::Limits;
 use crate::link::{Admission, Dials, Identity, Link, LinkId, Watch};
-use crate::progress::{Duty, Tasks};
+use crate::progress::{Duty, Tasks, World};
 use crate::provider::{Grant, OpId};
 use crate::table::Table;
 use crate::time::Time;
@@ -34,6 +34,7 @@ pub(crate) struct State {
     random: blake3::OutputReader,
     /// The clock, as last read by a round or a post.
     pub now: Time,
+    world: Option<Arc<World>>,
     pub rounds: u64,
     pub life: Life,
     pub duty: Duty,
@@ -57,7 +58,7 @@ pub(crate) struct State {
     pub unflushed: bool,
     pub chores: VecDeque<Chore>,
     /// What this round will do once it has released the lock.
-    pub batch: Batch,
+    pub batch: Box<Batch>,
     /// What is dropped as soon as the lock is released, because its drop may run user code.
     pub garbage: Vec<Box<dyn Send>>,
 }
@@ -73,7 +74,13 @@ pub(crate) enum Chore {
 }
 
 impl State {
-    pub fn new(limits: Limits, secret: Option<&[u8]>, seed: [u8; 32], duty: Duty) -> Self {
+    pub fn new(
+        limits: Limits,
+        secret: Option<&[u8]>,
+        seed: [u8; 32],
+        duty: Duty,
+        world: Option<Arc<World>>,
+    ) -> Self {
         let mut random = blake3::Hasher::new_keyed(&seed).finalize_xof();
         let mut incarnation = [0; 8];
         random.fill(&mut incarnation);
@@ -82,6 +89,7 @@ impl State {
             identity: Identity::new(u64::from_le_bytes(incarnation), secret),
             random,
             now: Time::ZERO,
+            world,
             rounds: 1,
             life: Life::Running,
             duty,
@@ -100,9 +108,22 @@ impl State {
             dirty: VecDeque::new(),
             unflushed: false,
             chores: VecDeque::new(),
-            batch: Batch::default(),
+            batch: Box::default(),
             garbage: Vec::new(),
         }
+    }
+
+    #[inline]
+    pub fn read_clock(&mut self) -> Time {
+        self.now = self.world.as_ref().map_or_else(Time::now, |world| world.now());
+        self.now
+    }
+
+    /// The same at a fraction of the cost, where a few milliseconds do not matter.
+    #[inline]
+    pub fn glance_at_clock(&mut self) -> Time {
+        self.now = self.now.max(self.world.as_ref().map_or_else(Time::coarse, |world| world.now()));
+        self.now
     }
 
     pub fn random_bytes(&mut self) -> [u8; 16] {

@@ -34,8 +34,8 @@ impl State {
     /// Sends, receives, fires timers and fills the batch. Returns whether anything moved.
     ///
     /// `thorough` polls even the providers that have been idle.
-    pub fn round(&mut self, now: Time, thorough: bool) -> bool {
-        self.now = now;
+    pub fn round(&mut self, thorough: bool) -> bool {
+        let now = self.read_clock();
         self.rounds += 1;
         let mut moved = self.flush();
         moved |= self.poll_ports(thorough);

@@ -97,6 +97,21 @@ impl Tickets {
         self.table.get_mut(id).map(|ticket| &mut ticket.job)
     }
 
+    #[inline]
+    pub fn is_delivered(&self, id: TicketId) -> bool {
+        self.table.get(id).is_none_or(|ticket| matches!(ticket.job, Job::Delivered(_)))
+    }
+
+    /// The result, if it is there. That is the end of the ticket.
+    #[inline]
+    pub fn take(&mut self, id: TicketId) -> Option<Result<Outcome>> {
+        match self.is_delivered(id).then(|| self.table.remove(id))??.job {
+            Job::Delivered(result) => Some(result),
+            _ => None,
+        }
+    }
+
+    #[inline]
     pub fn has_completions(&self) -> bool {
         !self.completions.is_empty()
     }

@@ -21,8 +21,9 @@ pub(super) struct Conn {
     pub peer: Credentials,
     /// `None` until the dialer's segment has arrived.
     pub rings: Option<Rings>,
-    /// While the rings are polled each round: when they last had traffic. Otherwise the peer rings.
-    pub hot: Option<Time>,
+    /// While the rings are polled each round: the time and poll of their last traffic. Otherwise
+    /// the peer rings.
+    pub hot: Option<(Time, u64)>,
     pub unflushed: bool,
     /// Whether the engine waits to hear that there is room.
     pub full: bool,

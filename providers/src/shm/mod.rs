@@ -34,8 +34,9 @@ use crate::poller::{Interest, Poller};
 
 /// While some rings are polled, how often the sockets are looked at too.
 const POLL_INTERVAL: Duration = Duration::from_micros(20);
-/// How long a ring is polled after its last frame.
-const COOL_AFTER: Duration = Duration::from_millis(2);
+/// How long, and how often, a ring is polled after its last frame. The count keeps a ring hot
+/// while this thread is not running.
+const COOL_AFTER: (Duration, u64) = (Duration::from_millis(2), 64);
 /// The frames taken from one ring in one poll.
 const FRAME_TURN: usize = 64;
 /// From this size on, one copy and a round trip beat two copies through the ring.
@@ -66,6 +67,7 @@ pub(crate) struct Shm {
     next_key: u64,
     scratch: Box<[u8]>,
     next_poll: Time,
+    polls: u64,
 }
 
 /// The canonical form of a name: lower case, and made up if a listener gave none.
@@ -109,6 +111,7 @@ impl Shm {
             next_key: random()?.wrapping_mul(MAX_LOANS as u64),
             scratch: vec![0; Half::MAX_FRAME].into(),
             next_poll: Time::ZERO,
+            polls: 0,
         })
     }
 
@@ -126,7 +129,7 @@ impl Shm {
     #[inline]
     fn warm(&mut self, id: usize, now: Time) {
         if let Some(Conn { rings: Some(rings), hot, .. }) = self.conns.get_mut(id)
-            && hot.replace(now).is_none()
+            && hot.replace((now, self.polls)).is_none()
         {
             rings.reader.wake();
             self.hot.push(id);
@@ -134,7 +137,7 @@ impl Shm {
     }
 
     /// Has the connections without traffic since `idle_since` ask for doorbells instead.
-    fn cool(&mut self, idle_since: impl Fn(Time) -> bool) {
+    fn cool(&mut self, idle_since: impl Fn((Time, u64)) -> bool) {
         self.hot.retain(|id| {
             let Some(Conn { rings: Some(rings), hot, full, .. }) = self.conns.get_mut(*id) else {
                 return false;
@@ -171,7 +174,8 @@ impl Shm {
                 _ => self.warm(id, now),
             }
         }
-        self.cool(|last| last + COOL_AFTER <= now);
+        let polls = self.polls;
+        self.cool(|(time, poll)| time + COOL_AFTER.0 <= now && poll + COOL_AFTER.1 <= polls);
         moved
     }
 
@@ -285,6 +289,7 @@ impl Provider for Shm {
 
     fn poll(&mut self, now: Time, sink: &mut dyn Sink) -> bool {
         let mut moved = false;
+        self.polls += 1;
         if now >= self.next_poll || self.hot.is_empty() {
             self.next_poll = now + POLL_INTERVAL;
             moved = self.poll_sockets(now, sink);
