@@ -168,10 +168,7 @@ impl Connector for Connected {
                         port.abort(conn, explain::unreachable(errno));
                     }
                     (Some((conn, _)), Some(errno)) => port.fail(conn, explain::disconnected(errno)),
-                    (Some((conn, _)), None) => {
-                        let reason = "the peer closed the connection, or its process ended";
-                        port.fail(conn, explain::disconnected(reason));
-                    }
+                    (Some((conn, _)), None) => port.fail(conn, explain::peer_gone()),
                     (None, _) => tracing::debug!(?errno, "an event names no connection"),
                 },
                 Event::Other => {}

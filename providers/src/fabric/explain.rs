@@ -46,6 +46,10 @@ pub(super) fn disconnected(reason: impl Display) -> Error {
     Error::new(ErrorKind::Disconnected, reason)
 }
 
+pub(super) fn peer_gone() -> Error {
+    disconnected("the peer closed the connection, or its process ended")
+}
+
 pub(super) fn protocol(reason: impl Display) -> Error {
     Error::new(ErrorKind::Protocol, format_args!("the peer broke the fabric protocol: {reason}"))
 }

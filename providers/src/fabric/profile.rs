@@ -79,8 +79,9 @@ fn fence(info: &Info) -> Option<Fence> {
         FI_PROTO_RDMA_CM_IB_RC | FI_PROTO_IWARP => Some(Fence::Revoke),
         // Closing an endpoint in the middle of a read frees that read twice.
         FI_PROTO_SOCK_TCP if is_connected && info.provider_version() < Version(1, 18) => None,
-        // A read holds a spin lock of the peer's throughout, and fails without naming its context.
-        FI_PROTO_SHM if info.provider_version() < Version(2, 0) => None,
+        // In 1.17 a read holds a spin lock of the peer's, and fails without naming its context. In
+        // 2.6 it makes the peer follow a pointer that need not be mapped there.
+        FI_PROTO_SHM => None,
         _ if is_connected => Some(Fence::Close),
         _ => Some(Fence::None),
     }

@@ -9,6 +9,7 @@ use petasos_na::provider::{ConnId, Endpoint, Sink, Time};
 use petasos_na::{Error, ErrorKind, Result};
 use zerocopy::IntoBytes;
 
+use super::addresses::Peer;
 use super::ofi::Info;
 use super::ofi::abi::FI_PROTO_SHM;
 use super::port::{Connector, Fabric, Path, Port, State, Stranger};
@@ -35,6 +36,9 @@ pub(super) struct Unconnected {
     name: Vec<u8>,
     is_listening: bool,
     refusals: Vec<Ticket>,
+    /// The shm peers that we have met. That provider mistakes the next user of a removed address
+    /// for the last, so theirs stay for as long as they live.
+    roll: Vec<Peer>,
     next_roll_call: Time,
 }
 
@@ -56,6 +60,7 @@ pub(super) fn open(scheme: Scheme, mut info: Info) -> Result<Fabric<Unconnected>
         name,
         is_listening: false,
         refusals: Vec::new(),
+        roll: Vec::new(),
         next_roll_call: Time::ZERO,
     })
 }
@@ -73,13 +78,16 @@ impl Unconnected {
         }
     }
 
-    fn add(&self, port: &mut Port, name: &[u8], state: State) -> Result<(ConnId, Hello)> {
+    fn add(&mut self, port: &mut Port, name: &[u8], state: State) -> Result<(ConnId, Hello)> {
         port.check_room()?;
         let (location, addresses) =
             self.locate(name).zip(port.device.addresses.as_mut()).ok_or_else(|| {
                 Error::new(ErrorKind::Unreachable, "that is no address of a running peer")
             })?;
         let peer = addresses.acquire(name).map_err(explain::unreachable)?;
+        if matches!(self.naming, Naming::Shm(_)) && self.roll.iter().all(|met| *met.name != *name) {
+            self.roll.extend(addresses.acquire(name));
+        }
         Ok(port.add(Path::Shared(peer), state, port.scheme.at(location)))
     }
 
@@ -157,18 +165,21 @@ impl Connector for Unconnected {
 
     /// Nothing tells of a shm peer's end, but that provider is polled all the time anyway.
     fn poll(&mut self, port: &mut Port, _: &mut dyn Sink) -> bool {
-        if !matches!(self.naming, Naming::Shm(_)) || port.now < self.next_roll_call {
+        if self.roll.is_empty() || port.now < self.next_roll_call {
             return false;
         }
         self.next_roll_call = port.now + ROLL_CALL;
-        let gone = port.connections.iter().filter(|(_, connection)| {
-            matches!(&connection.path, Path::Shared(peer) if shm::locate(&peer.name).is_none())
-        });
-        for slot in gone.map(|(slot, _)| slot).collect::<Vec<_>>() {
-            port.fail(
-                ConnId(slot),
-                explain::disconnected("the peer has closed, or its process ended"),
-            );
+        for gone in self.roll.extract_if(.., |peer| shm::locate(&peer.name).is_none()) {
+            let theirs = port.connections.iter().filter(|(_, connection)| {
+                matches!(&connection.path, Path::Shared(peer) if peer.address == gone.address)
+            });
+            for slot in theirs.map(|(slot, _)| slot).collect::<Vec<_>>() {
+                port.fail(ConnId(slot), explain::peer_gone());
+            }
+            if let Some(addresses) = &mut port.device.addresses {
+                // SAFETY: nothing is posted through an entry of the roll.
+                unsafe { addresses.release(gone) };
+            }
         }
         false
     }

@@ -68,7 +68,7 @@ impl Port {
         {
             let error = match connection.state {
                 State::Connecting => explain::unreachable(Errno(libc::ECONNREFUSED)),
-                _ => explain::disconnected("the peer has closed, or its process ended"),
+                _ => explain::peer_gone(),
             };
             self.fail(conn, error);
         }

@@ -127,6 +127,22 @@ fn shm_name_is_taken_until_its_server_is_gone_and_then_serves_again() {
 }
 
 #[test]
+fn more_connections_than_shm_has_addresses_come_and_go() {
+    for at in where_available([SHM]) {
+        let (mut sides, address) = connected(at);
+        for round in 1..300 {
+            sides.iter_mut().for_each(|side| side.provider.close(side.conn()));
+            // The first poll ends the farewell, and the next ones free the slot.
+            for Side { provider, log } in &mut sides {
+                (0..4).for_each(|_| _ = provider.poll(Time::now(), log));
+            }
+            sides[0].provider.connect(&address, Time::now()).unwrap();
+            run(&mut sides, |sides| sides.iter().all(|side| side.log.ups.len() > round));
+        }
+    }
+}
+
+#[test]
 fn wrong_provider_domain_or_key_is_an_error_that_names_it() {
     for at in where_available([TCP]) {
         let setting = |domain: Option<&str>, key: Option<&str>| FabricConfig {
