@@ -24,6 +24,10 @@ impl State {
         }
         match piece.direction {
             Direction::Pull => self.received(id, 0),
+            // The owner answers an empty piece at once, so it must not queue behind other data.
+            Direction::Push if piece.len == 0 && piece.side() == Side::Requester => {
+                piece.step = Step::Finishing;
+            }
             Direction::Push if piece.stage.is_some() => self.begin_staging(id),
             Direction::Push => self.begin_sending(id),
         }
