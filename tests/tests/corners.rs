@@ -1,6 +1,8 @@
 //! Corners of the engine that take one transport, or one exact order of events, to reach.
 
-use petasos::Method;
+use std::time::Duration;
+
+use petasos::{Engine, Method, Rpc};
 use petasos_tests::rig::{Mode, Rig};
 
 #[test]
@@ -12,4 +14,34 @@ fn empty_push_may_overtake_a_long_one() {
     empty.wait().unwrap();
     long.wait().unwrap();
     assert!(sink.reclaim().wait().unwrap() == vec![7; 2 << 20]);
+}
+
+#[test]
+fn control_frame_that_finds_the_ring_full_leaves_once_there_is_room() {
+    const HOLD: Rpc<(), ()> = Rpc::new("hold");
+    // One of these counts fills the ring exactly. No heartbeat may come to the rescue.
+    for count in 250..=256 {
+        let never = Duration::from_secs(3600);
+        let builder = || {
+            Engine::builder().background(false).configure(|config| {
+                (config.limits.peer_timeout, config.limits.connect_timeout) = (never, never);
+            })
+        };
+        let (server, client) = (builder().listen("shm://").build().unwrap(), builder().build());
+        let client = client.unwrap();
+        server.register(HOLD, async |call, ()| call.cancelled().await).unwrap();
+        // With a descriptor, an engine prepares for sleep after each of its rounds.
+        let _descriptor = client.descriptor().unwrap();
+        let step = |engine: &Engine| engine.progress(Duration::ZERO).unwrap();
+        let settle = || while step(&server) | step(&client) | step(&server) | step(&client) {};
+
+        let peer = client.peer(server.addr()).unwrap();
+        let mut calls = vec![peer.call(HOLD, &()).start()];
+        settle();
+        calls.extend((1..count).map(|_| peer.call(HOLD, &()).start()));
+        while step(&client) {}
+        drop(calls.swap_remove(0));
+        settle();
+        assert_eq!(server.stats().counters.serving, count - 1);
+    }
 }

@@ -204,10 +204,11 @@ impl State {
         let Some(mut wire) = Wire::open(port, (*max_frame, full, moved), self.now) else {
             return 0;
         };
+        // A provider that refuses a frame needs a flush too, to start watching for room.
+        self.unflushed |= !control.is_empty();
         let mut sent = 0;
         while let Some(frame) = control.pop_front_if(|frame| wire.send_part(frame, &[]).is_ok()) {
             sent += frame.len();
-            self.unflushed = true;
         }
         sent
     }
