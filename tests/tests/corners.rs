@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use petasos::{Engine, Method, Rpc};
-use petasos_tests::rig::{Mode, Rig};
+use petasos::{Engine, ErrorKind, FileRange, Method, Rpc};
+use petasos_tests::rig::{Mode, Rig, is_idle};
 
 #[test]
 fn empty_push_may_overtake_a_long_one() {
@@ -44,4 +44,16 @@ fn control_frame_that_finds_the_ring_full_leaves_once_there_is_room() {
         settle();
         assert_eq!(server.stats().counters.serving, count - 1);
     }
+}
+
+#[test]
+fn transfers_into_boundless_files_fail_together() {
+    let pair = Rig::new("tcp://", Mode::Manual).pair();
+    let source = pair.server.expose_read(vec![7; 100]).unwrap();
+    drop(pair.server);
+    let boundless = || FileRange::new(tempfile::tempfile().unwrap(), 0..u64::MAX);
+    for pull in [(); 2].map(|()| pair.peer.pull(&source.handle(), boundless()).start()) {
+        assert_eq!(pull.wait().unwrap_err().kind(), ErrorKind::Unreachable);
+    }
+    assert!(is_idle(&pair.client));
 }

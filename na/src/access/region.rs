@@ -154,7 +154,7 @@ impl State {
             return;
         };
         (region.exposure, region.retired) = (None, Some(heir));
-        self.counters.quarantined_bytes += region.memory.len();
+        self.counters.quarantined_bytes += region.memory.host_len();
         if region.pins.is_empty() {
             self.chores.push_back(Chore::Release(id));
         }
@@ -181,7 +181,7 @@ impl State {
         }
         let Some(region) = self.regions.table.remove(id) else { return };
         self.deregister(region.registrations);
-        self.counters.quarantined_bytes -= region.memory.len();
+        self.counters.quarantined_bytes -= region.memory.host_len();
         match region.retired.flatten() {
             Some(heir) => self.finish(heir, Ok(Outcome::Memory(region.memory))),
             None => self.garbage.push(region.memory),

@@ -113,6 +113,11 @@ impl Memory {
         }
     }
 
+    /// The host memory that it takes up. Staged storage takes none, and may be of any length.
+    pub(crate) fn host_len(&self) -> u64 {
+        if self.backing().is_some() { 0 } else { self.len }
+    }
+
     pub(crate) fn is_writable(&self) -> bool {
         self.writable
     }

@@ -36,7 +36,7 @@ pub struct Counters {
     pub pieces: u64,
     /// Bytes of requests and unsent replies now held.
     pub buffered_bytes: u64,
-    /// Bytes that their user has given up or asked for, which a peer or device may still touch.
+    /// Host memory that its user has given up or asked for, which a peer or device may still touch.
     pub quarantined_bytes: u64,
 }
 
