@@ -20,7 +20,7 @@ impl State {
         let Some(piece) = self.pieces.get_mut(id) else { return };
         let region = piece.region.and_then(|region| self.regions.table.get(region));
         if piece.len > 0 && region.is_some_and(|region| region.memory.backing().is_some()) {
-            piece.stage = Some(self.staging.take(piece.len));
+            piece.stage = Some(self.staging.take(piece.len, piece.side()));
         }
         match piece.direction {
             Direction::Pull => self.received(id, 0),

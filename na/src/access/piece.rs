@@ -145,8 +145,8 @@ impl State {
     /// Lets go of a piece's memory.
     pub(super) fn release_memory(&mut self, id: OpId) {
         let Some(piece) = self.pieces.get_mut(id) else { return };
-        let (region, stage) = (piece.region.take(), piece.stage.take());
-        stage.into_iter().for_each(|stage| self.return_stage(stage));
+        let (region, stage, side) = (piece.region.take(), piece.stage.take(), piece.side());
+        stage.into_iter().for_each(|stage| self.return_stage(stage, side));
         region.into_iter().for_each(|region| self.unpin(region, id));
     }
 

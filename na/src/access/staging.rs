@@ -6,6 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use crate::error::{Error, Result};
+use crate::frame::Side;
 use crate::link::LinkId;
 use crate::memory::Backing;
 use crate::provider::{Direction, OpId};
@@ -13,8 +14,8 @@ use crate::state::State;
 
 use super::piece::Step;
 
-/// Our own transfers wait while this many buffers are in use. A peer's never wait, or two engines
-/// could wait for each other; the number of pieces that it may open bounds them.
+/// Our own transfers wait while they use this many buffers. A peer's neither wait nor count, or one
+/// engine could hold up another; the number of pieces that it may open bounds them.
 const MAX_IN_USE: usize = 64;
 /// How many buffers are kept for reuse.
 const MAX_SPARE: usize = 8;
@@ -37,8 +38,8 @@ impl Staging {
     }
 
     /// A buffer of at least `len` bytes.
-    pub(super) fn take(&mut self, len: usize) -> Vec<u8> {
-        self.in_use += 1;
+    pub(super) fn take(&mut self, len: usize, side: Side) -> Vec<u8> {
+        self.in_use += usize::from(side == Side::Requester);
         let mut stage = self.spare.pop().unwrap_or_default();
         stage.resize(stage.len().max(len), 0);
         stage
@@ -107,8 +108,8 @@ impl State {
         }
     }
 
-    pub(super) fn return_stage(&mut self, stage: Vec<u8>) {
-        self.staging.in_use -= 1;
+    pub(super) fn return_stage(&mut self, stage: Vec<u8>, side: Side) {
+        self.staging.in_use -= usize::from(side == Side::Requester);
         if self.staging.spare.len() < MAX_SPARE {
             self.staging.spare.push(stage);
         }
