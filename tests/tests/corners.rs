@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use petasos::{Engine, ErrorKind, FileRange, Method, Rpc};
+use petasos::{CallError, Engine, ErrorKind, FileRange, Method, Rpc};
 use petasos_tests::rig::{Mode, PATIENCE, Rig, is_idle, until};
 
 #[test]
@@ -80,4 +80,16 @@ fn stalled_readers_of_a_file_do_not_hold_up_its_owner() {
     let copy = owner.local_peer().unwrap().pull(&small.handle(), file());
     let copy = copy.timeout(Duration::from_secs(20)).wait().unwrap();
     assert_eq!(copy.file().metadata().unwrap().len(), 100);
+}
+
+#[test]
+fn wait_for_cancellation_that_times_out_is_an_error() {
+    const WATCH: Rpc<(), ()> = Rpc::new("watch");
+    let pair = Rig::new("tcp://", Mode::Background).pair();
+    let brief = Duration::from_millis(1);
+    pair.server
+        .register(WATCH, async move |call, ()| call.cancelled().timeout(brief).await)
+        .unwrap();
+    let result = pair.peer.call(WATCH, &()).wait();
+    assert!(matches!(result, Err(CallError::App(error)) if error.kind() == ErrorKind::TimedOut));
 }

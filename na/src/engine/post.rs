@@ -172,7 +172,10 @@ impl Node {
                 let until = now + *duration;
                 state.post_wait(Awaited::Time(until), until.min(open_ended), served)
             }
-            Work::UntilCancelled => state.post_wait(Awaited::Cancellation, open_ended, served),
+            Work::UntilCancelled => {
+                let awaited = Awaited::Cancellation(inherited.unwrap_or(Time::NEVER));
+                state.post_wait(awaited, open_ended, served)
+            }
             Work::UntilClosed => {
                 let ticket = state.tickets.issue(Job::Wait(Awaited::Close), open_ended, None);
                 if state.life == Life::Closed {

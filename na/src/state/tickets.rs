@@ -62,7 +62,8 @@ pub(crate) enum Awaited {
     /// A signal. The text says what for, and what to do if it does not come.
     Item(&'static str),
     Time(Time),
-    Cancellation,
+    /// The end of its call, whose deadline this is.
+    Cancellation(Time),
     Close,
 }
 
@@ -158,7 +159,13 @@ impl State {
             Some(Job::Call(_)) => Err(self.abort_call(id, cause)),
             Some(Job::Transfer(_)) => Err(self.abort_transfer(id, cause)),
             Some(&mut Job::Reclaim(region)) => Err(self.quarantine_error(region, cause)),
-            Some(Job::Wait(Awaited::Cancellation)) => Ok(Outcome::Done),
+            // Its own timeout, or a full table, says nothing about its call.
+            Some(Job::Wait(Awaited::Cancellation(deadline)))
+                if *deadline <= self.now
+                    || !matches!(cause.kind(), ErrorKind::TimedOut | ErrorKind::Exhausted) =>
+            {
+                Ok(Outcome::Done)
+            }
             Some(Job::Wait(Awaited::Time(until))) if *until <= self.now => Ok(Outcome::Done),
             Some(Job::Wait(Awaited::Item(what))) => Err(cause.context(what)),
             Some(Job::Wait(_)) => Err(cause.context("a wait ended early")),
