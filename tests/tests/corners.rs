@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use petasos::{CallError, Engine, ErrorKind, FileRange, Method, Rpc};
 use petasos_tests::rig::{Mode, PATIENCE, Rig, is_idle, until};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 #[test]
 fn empty_push_may_overtake_a_long_one() {
@@ -92,4 +93,15 @@ fn wait_for_cancellation_that_times_out_is_an_error() {
         .unwrap();
     let result = pair.peer.call(WATCH, &()).wait();
     assert!(matches!(result, Err(CallError::App(error)) if error.kind() == ErrorKind::TimedOut));
+}
+
+#[test]
+fn descriptor_made_after_a_deadline_is_readable_at_once() {
+    let engine = Engine::builder().background(false).build().unwrap();
+    let nap = Duration::from_millis(50);
+    let _overdue = engine.sleep(nap).start();
+    std::thread::sleep(nap);
+    let descriptor = engine.descriptor().unwrap();
+    let watched = &mut [PollFd::new(&descriptor, PollFlags::IN)];
+    assert_eq!(poll(watched, Some(&Timespec::default())), Ok(1));
 }

@@ -64,6 +64,7 @@ impl Node {
         let copy = descriptor.set.try_clone();
         state.duty.descriptor = Some(descriptor);
         if state.duty.holder == Holder::Nobody {
+            state.now = self.now();
             state.arm_descriptor();
         }
         Ok(copy?)
