@@ -7,12 +7,13 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use petasos_na::engine::Backing;
+use rustix::fs::{OFlags, fcntl_getfl};
 
 /// A range of a file, as one side of a transfer. It is never loaded whole.
 ///
 /// The engine reads and writes it in its progress loop, at most 512 KiB at a time, and never
 /// changes the file's cursor or syncs it. Writing past the end extends the file; reading past the
-/// end fails the transfer.
+/// end fails the transfer, as does writing a file that is open for appending.
 #[derive(Clone, Debug)]
 pub struct FileRange(pub(crate) Window);
 
@@ -67,6 +68,10 @@ impl Backing for Window {
     }
 
     fn write(&self, offset: u64, from: &[u8]) -> io::Result<()> {
+        if fcntl_getfl(&self.file)?.contains(OFlags::APPEND) {
+            let text = "the file is open for appending, which ignores offsets; open it for writing";
+            return Err(io::Error::other(text));
+        }
         self.file.write_all_at(from, self.range.start + offset)
     }
 }

@@ -105,3 +105,15 @@ fn descriptor_made_after_a_deadline_is_readable_at_once() {
     let watched = &mut [PollFd::new(&descriptor, PollFlags::IN)];
     assert_eq!(poll(watched, Some(&Timespec::default())), Ok(1));
 }
+
+#[test]
+fn file_open_for_appending_is_not_written_in_the_wrong_place() {
+    let pair = Rig::new("tcp://", Mode::Background).pair();
+    let source = pair.server.expose_read(*b"new").unwrap();
+    let path = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&path, "old").unwrap();
+    let file = std::fs::File::options().append(true).open(&path).unwrap();
+    let error = pair.peer.pull(&source.handle(), FileRange::new(file, 0..3)).wait().unwrap_err();
+    assert!(error.to_string().contains("open for appending"), "{error}");
+    assert_eq!(std::fs::read(&path).unwrap(), b"old");
+}
