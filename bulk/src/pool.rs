@@ -1,6 +1,6 @@
 //! Buffers of one size, allocated and registered once.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -13,6 +13,8 @@ use crate::Bulk;
 
 /// Buffers start on cache lines of their own.
 const ALIGNMENT: usize = 64;
+/// The fewest waiters at which those who gave up are looked for.
+const MIN_CROWD: usize = 16;
 
 /// A fixed number of equal buffers, which are the fastest memory for transfers. Clones share them.
 ///
@@ -29,10 +31,12 @@ struct Shared {
     stock: Mutex<Stock>,
 }
 
-/// At most one of the two is not empty.
+/// There are never both free buffers and waiters.
 struct Stock {
     free: Vec<Span>,
     waiters: VecDeque<Signal>,
+    /// The number of waiters at which those who gave up are next forgotten.
+    crowd: usize,
 }
 
 /// A buffer of a [`Pool`], which it returns to when dropped. It holds whatever its last user left.
@@ -57,7 +61,8 @@ impl Bulk {
             Arc::new(Arena::new(total).map_err(|error| Error::from(error).context(what()))?);
         let spans =
             (0..count).rev().filter_map(|index| arena.span().part(index * (total / count), size));
-        let stock = Mutex::new(Stock { free: spans.collect(), waiters: VecDeque::new() });
+        let stock =
+            Mutex::new(Stock { free: spans.collect(), waiters: VecDeque::new(), crowd: MIN_CROWD });
         self.node.add_arena(arena.clone())?;
         Ok(Pool(Arc::new(Shared { node: self.node.clone(), arena, count, size, stock })))
     }
@@ -116,22 +121,25 @@ impl Pool {
         let Some(mut stock) = self.0.stock() else { return };
         let Some(span) = stock.free.pop() else {
             stock.waiters.push_back(signal);
-            // Those who gave up must not pile up while the pool stays empty.
-            let oldest = stock.waiters.front().cloned();
-            drop(stock);
-            return self.forget_if_gone(oldest);
+            if stock.waiters.len() >= stock.crowd {
+                self.forget_the_gone(stock);
+            }
+            return;
         };
         drop(stock);
         drop(signal.complete(PoolBuf::new(&self.0, span)));
     }
 
-    /// The engine's lock is never taken under the pool's: releasing it may drop a buffer.
-    fn forget_if_gone(&self, mut oldest: Option<Signal>) {
-        while let Some(gone) = oldest.filter(|signal| !signal.is_awaited()) {
-            oldest = self.0.stock().and_then(|mut stock| {
-                stock.waiters.pop_front_if(|first| *first == gone);
-                stock.waiters.front().cloned()
-            });
+    /// Those who gave up must not pile up while the pool stays empty.
+    fn forget_the_gone(&self, stock: MutexGuard<'_, Stock>) {
+        let waiters = stock.waiters.clone();
+        // The engine's lock is never taken under the pool's: releasing it may drop a buffer.
+        drop(stock);
+        let gone = waiters.iter().filter(|signal| !signal.is_awaited());
+        let gone: HashSet<_> = gone.map(Signal::number).collect();
+        if let Some(mut stock) = self.0.stock() {
+            stock.waiters.retain(|signal| !gone.contains(&signal.number()));
+            stock.crowd = MIN_CROWD.max(2 * stock.waiters.len());
         }
     }
 }
@@ -194,6 +202,7 @@ impl fmt::Debug for Pool {
         f.debug_struct("Pool")
             .field("count", &self.0.count)
             .field("buffer_size", &self.0.size)
+            .field("queued", &self.0.stock().map_or(0, |stock| stock.waiters.len()))
             .finish()
     }
 }

@@ -117,3 +117,16 @@ fn file_open_for_appending_is_not_written_in_the_wrong_place() {
     assert!(error.to_string().contains("open for appending"), "{error}");
     assert_eq!(std::fs::read(&path).unwrap(), b"old");
 }
+
+#[test]
+fn waits_that_gave_up_do_not_pile_up_in_an_empty_pool() {
+    let engine = Engine::new().unwrap();
+    let pool = engine.pool(1, 64).unwrap();
+    let (held, patient) = (pool.try_get().unwrap(), pool.get().start());
+    (0..1000).for_each(|_| drop(pool.get().start()));
+    let text = format!("{pool:?}");
+    let queued = text.split_once("queued: ").unwrap().1.trim_end_matches(" }");
+    assert!(queued.parse::<usize>().unwrap() < 50, "{text}");
+    drop(held);
+    assert_eq!(patient.wait().unwrap().len(), 64);
+}

@@ -10,6 +10,7 @@ use crate::access::Transfer;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::{OutgoingCall, ServedId};
 use crate::state::{Awaited, Job, Life, State, TicketId, closed};
+use crate::table::Id;
 use crate::time::Time;
 
 /// A default timeout this long may be counted from the last tick of the clock.
@@ -66,13 +67,12 @@ pub struct Signal {
     ticket: TicketId,
 }
 
-impl PartialEq for Signal {
-    fn eq(&self, other: &Self) -> bool {
-        (self.node.number(), self.ticket) == (other.node.number(), other.ticket)
-    }
-}
-
 impl Signal {
+    /// A number that no other signal of its engine has.
+    pub fn number(&self) -> u64 {
+        self.ticket.raw().generation
+    }
+
     /// Whether the operation still waits.
     pub fn is_awaited(&self) -> bool {
         self.node.lock().is_ok_and(|mut state| self.waits(&mut state))
