@@ -1,5 +1,7 @@
 //! A piece of a transfer as one side sees it, and the ways in which it can end early.
 
+use std::time::Duration;
+
 use super::RegionId;
 use crate::error::{Error, Result};
 use crate::frame::{Head, Kind, Side, violation};
@@ -27,6 +29,8 @@ pub(crate) struct Piece {
     pub(super) stage: Option<Vec<u8>>,
     /// Why it must stop, if it was told so at a step that cannot be interrupted.
     pub(super) failure: Option<Error>,
+    /// How long the peer has kept its loan of borrowed memory since then.
+    pub(super) overdue: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,6 +71,7 @@ impl Piece {
             windowed: false,
             stage: None,
             failure: None,
+            overdue: Duration::ZERO,
         }
     }
 
@@ -198,6 +203,24 @@ impl State {
                 self.tell_peer(id, Kind::Abort, 0, &[]);
             }
         }
+    }
+
+    /// Counts a tick against each loan that a scope over borrowed memory is waiting for, and
+    /// returns the longest such wait. A scope has no timeout, so in the end the link must close.
+    pub fn age_overdue_loans(&mut self, link: LinkId, tick: Duration) -> Duration {
+        let mut longest = Duration::ZERO;
+        let lanes = self.links.get(link).map(|link| &link.lanes);
+        for id in lanes.into_iter().flat_map(|lanes| lanes.theirs.iter().flatten()) {
+            if let Some(piece @ &mut Piece { step: Step::Lent(_), failure: Some(_), .. }) =
+                self.pieces.get_mut(*id)
+                && let Some(region) = piece.region.and_then(|id| self.regions.table.get(id))
+                && region.memory.is_borrowed()
+            {
+                piece.overdue += tick;
+                longest = longest.max(piece.overdue);
+            }
+        }
+        longest
     }
 
     /// Ends a piece that failed on this side, and with it the transfer if that is ours.

@@ -92,6 +92,7 @@ impl State {
     /// Returns whether to go on watching.
     fn check_link(&mut self, id: LinkId) -> bool {
         let (tick, timeout) = (self.tick(), self.limits.peer_timeout);
+        let overdue = self.age_overdue_loans(id, tick);
         let Some(link) = self.links.get_mut(id) else { return false };
         let tickets = &mut self.tickets;
         let mut is_live = |ticket: &_| tickets.job(*ticket).is_some_and(|job| !job.has_ended());
@@ -114,6 +115,11 @@ impl State {
             (ErrorKind::Disconnected, format!("nothing was heard for {timeout:?}; {cure}"))
         } else if stalled >= timeout {
             (ErrorKind::Disconnected, format!("a message made no progress for {timeout:?}"))
+        } else if overdue >= timeout {
+            (
+                ErrorKind::Disconnected,
+                format!("a read did not let go of borrowed memory for {timeout:?}"),
+            )
         } else if unused && idle >= timeout {
             (ErrorKind::Disconnected, "the link is no longer used".into())
         } else {
