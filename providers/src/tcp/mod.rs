@@ -95,9 +95,9 @@ impl Tcp {
         };
         let mut result = Ok(ready != Interest::IN);
         if conn.state == State::Connecting {
-            match conn.stream.socket.take_error() {
-                Ok(None) => sink.up(ConnId(id), info(conn.remote)),
-                Ok(Some(error)) | Err(error) => result = Err(Error::from(error)),
+            match check_connected(&conn.stream.socket, conn.remote) {
+                Ok(()) => sink.up(ConnId(id), info(conn.remote)),
+                Err(error) => result = Err(Error::from(error)),
             }
             conn.state = State::Open;
         } else if ready.contains(Interest::OUT) {
@@ -131,6 +131,16 @@ impl Conn {
             self.watching_output = wanted;
         }
     }
+}
+
+/// How an attempt to connect has ended.
+fn check_connected(socket: &Socket, remote: SocketAddr) -> io::Result<()> {
+    socket.take_error()?.map_or(Ok(()), Err)?;
+    // If nothing listens on a local port, the kernel may pick it as the source, and join the two.
+    if socket.local_addr()?.as_socket() == Some(remote) {
+        return Err(io::Error::from_raw_os_error(libc::ECONNREFUSED));
+    }
+    Ok(())
 }
 
 fn interest(output: bool) -> Interest {
@@ -230,5 +240,21 @@ impl Provider for Tcp {
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         Some(self.poller.descriptor())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn socket_that_reached_itself_counts_as_refused() {
+        let any = SocketAddr::from(([127, 0, 0, 1], 0));
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        socket.bind(&any.into()).unwrap();
+        let own = socket.local_addr().unwrap();
+        socket.connect(&own).unwrap();
+        let error = check_connected(&socket, own.as_socket().unwrap()).unwrap_err();
+        assert_eq!(error.kind(), io::ErrorKind::ConnectionRefused);
     }
 }
