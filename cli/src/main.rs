@@ -1,11 +1,15 @@
 //! The `petasos` program. It uses only the library's public API.
 #![forbid(unsafe_code)]
 
+mod demo;
+mod doctor;
+mod info;
 mod log;
 mod options;
 mod output;
 mod pattern;
 mod perf;
+mod ping;
 mod serve;
 mod service;
 mod settings;
@@ -18,10 +22,18 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "petasos", version, after_help = AFTER_HELP)]
 enum Command {
+    /// Start a server, move a file to it and back, and measure each transport that works here
+    Demo(demo::Args),
     /// Serve the built-in echo, pull, push and atomic RPCs
     Serve(serve::Args),
+    /// Make round trips to a server
+    Ping(ping::Args),
     /// Measure calls, transfers or atomics against a server
     Perf(perf::Args),
+    /// List the transports, and which of them work on this host
+    Info,
+    /// Check this host, and the way to a server, and say how to cure what is wrong
+    Doctor(doctor::Args),
 }
 
 const AFTER_HELP: &str = "Exit status: 0 success, 1 failure, 2 usage.
@@ -30,7 +42,11 @@ PETASOS_LOG sets what is logged to standard error: off, error, warn (default), i
 fn main() -> ExitCode {
     let command = Command::parse();
     output::conclude(log::install().map_err(Into::into).and_then(|()| match command {
+        Command::Demo(args) => demo::run(args),
         Command::Serve(args) => serve::run(args),
+        Command::Ping(args) => ping::run(args),
         Command::Perf(args) => perf::run(args),
+        Command::Info => info::run(),
+        Command::Doctor(args) => doctor::run(args),
     }))
 }

@@ -62,6 +62,11 @@ pub fn json(value: &impl Serialize) -> Outcome {
     line(serde_json::to_string(value).map_err(Error::other)?)
 }
 
+/// Part of a table's row: each cell right-aligned, after a space.
+pub fn cells(cells: impl IntoIterator<Item = impl Display>) -> String {
+    cells.into_iter().map(|cell| format!(" {cell:>10}")).collect()
+}
+
 /// Displays a number of bytes exactly, in the largest unit that divides it.
 pub struct Size(pub u64);
 

@@ -71,7 +71,7 @@ impl Pattern {
     }
 }
 
-/// Fails at the first difference between two slices of one length, which begin at `position`.
+/// Fails at the first difference between two slices, which begin at `position`.
 pub fn compare(position: u64, found: &[u8], expected: &[u8]) -> Result<()> {
     if found == expected {
         return Ok(());

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::time::Duration;
+use std::{io, thread};
 
 use petasos::{Addr, Builder, Engine, addr_file};
 
@@ -20,6 +21,9 @@ pub struct Args {
     /// Write the address to this file too, for clients to use as @FILE
     #[arg(long, value_name = "FILE")]
     addr_file: Option<PathBuf>,
+    /// Shut down when standard input ends, so as never to outlive the parent that holds it
+    #[arg(long)]
+    until_stdin_ends: bool,
     #[command(flatten)]
     engine: EngineOptions,
 }
@@ -30,6 +34,13 @@ pub fn run(args: Args) -> Outcome {
     let engine = args.addr.iter().fold(builder, Builder::listen).build()?;
     service::register(&engine)?;
     engine.shutdown_on_signals(GRACE)?;
+    if args.until_stdin_ends {
+        let engine = engine.handle();
+        thread::Builder::new().spawn(move || {
+            let _ = io::copy(&mut io::stdin(), &mut io::sink());
+            engine.shutdown(Duration::ZERO);
+        })?;
+    }
     if let Some(path) = args.addr_file {
         addr_file::write(path, engine.addr())?;
     }

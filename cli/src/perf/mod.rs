@@ -6,6 +6,8 @@ mod memory;
 mod report;
 mod transfers;
 
+use std::time::Duration;
+
 use clap::{ValueEnum, value_parser};
 use petasos::{Result, parse_size};
 use serde::Serialize;
@@ -13,10 +15,13 @@ use serde::Serialize;
 use self::calls::{Add, Echo};
 pub use self::measure::Length;
 use self::measure::{Measurement, measure};
-pub use self::memory::Memory;
+pub use self::memory::{Buffer, Memory};
 pub use self::report::Report;
 use crate::options::{Client, ClientOptions};
 use crate::output::{self, Outcome, usage};
+
+/// Unless the user sets `--inflight`, no more bytes than this are in flight.
+const DEFAULT_FOOTPRINT: u64 = 512 << 20;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,7 +32,8 @@ pub struct Args {
     /// pull and push]
     #[arg(long, value_parser = sweep)]
     size: Option<Sweep>,
-    /// Post N operations, wait for all, and repeat [default: 64 for rate, 16 for pull and push, else 1]
+    /// Post N operations, wait for all, and repeat [default: 64 for rate, 16 for pull and push,
+    /// else 1; fewer where they would take over 512MiB]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=65_536))]
     inflight: Option<u32>,
     /// Operations in all, for each size [default: as many as take a second]
@@ -84,7 +90,7 @@ impl Plan {
             Test::Rate => (8, 64),
             Test::Pull | Test::Push => (1 << 20, 16),
         };
-        let length = Length::Time(std::time::Duration::from_secs(1));
+        let length = Length::Time(Duration::from_secs(1));
         Self { test, size, inflight, length, offset: 0, memory: Memory::Pool, verify: false }
     }
 
@@ -113,8 +119,9 @@ pub fn run(args: Args) -> Outcome {
     if !matches!(test, Test::Pull | Test::Push) && (offset != 0 || memory != default.memory) {
         return Err(usage("--offset and --memory are for pull and push only").into());
     }
-    let inflight = args.inflight.map_or(default.inflight, |inflight| inflight as usize);
-    let inflight = args.count.map_or(inflight, |count| count.min(inflight as u64) as usize);
+    let fitting = (DEFAULT_FOOTPRINT / sweep.last.max(1)).clamp(1, default.inflight as u64);
+    let inflight = args.inflight.map_or(fitting, u64::from);
+    let inflight = inflight.min(args.count.unwrap_or(inflight)) as usize;
     let length = args.count.map_or(default.length, Length::Operations);
     let client = args.client.client(&args.target)?;
     for size in sweep.sizes() {

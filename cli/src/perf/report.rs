@@ -1,5 +1,6 @@
 //! The figures of one measurement, as a table's row or as JSON.
 
+use std::fmt::Display;
 use std::time::Duration;
 
 use petasos::Error;
@@ -70,10 +71,10 @@ impl Report {
             output::line(format!("over {transport}, {} in flight{verified}", self.inflight))?;
             let titles =
                 ["ops", "ops/s", "MiB/s", "mean us", "p50 us", "p99 us", "cpu us", "srv cpu us"];
-            row("size", titles.map(String::from))?;
+            row("size", titles)?;
         }
         row(
-            &Size(self.size).to_string(),
+            Size(self.size),
             [
                 self.ops.to_string(),
                 format!("{:.0}", self.ops_per_s),
@@ -88,6 +89,6 @@ impl Report {
     }
 }
 
-fn row(size: &str, cells: [String; 8]) -> Outcome {
-    output::line(format!("{size:>10}{}", cells.map(|cell| format!(" {cell:>10}")).concat()))
+fn row(size: impl Display, cells: [impl Display; 8]) -> Outcome {
+    output::line(format!("{size:>12}{}", output::cells(cells)))
 }

@@ -20,6 +20,8 @@ pub const ECHO: Rpc<Bytes, Bytes> = Rpc::new("petasos.echo");
 pub const PULL: Rpc<(RemoteRead, Option<Pattern>), ()> = Rpc::new("petasos.pull");
 /// The server writes the memory: with the pattern, or else with whatever its buffers hold.
 pub const PUSH: Rpc<(RemoteWrite, Option<Pattern>), ()> = Rpc::new("petasos.push");
+/// The server pulls the first handle, and pushes its bytes into the second.
+pub const COPY: Rpc<(RemoteRead, RemoteWrite), ()> = Rpc::new("petasos.copy");
 /// A word that is 0. It is the caller's alone, until it asks again or its link ends.
 pub const COUNTER: Rpc<(), RemoteAtomics<u64>> = Rpc::new("petasos.counter");
 /// The server's [`cpu_time`].
@@ -42,6 +44,10 @@ fn register_transfers(engine: &EngineHandle) -> Result<()> {
     let buffers = shared.clone();
     engine.register(PULL, async move |call, (from, pattern)| {
         pull(&call, &buffers, &from, pattern).await
+    })?;
+    let buffers = shared.clone();
+    engine.register(COPY, async move |call, (from, into)| {
+        copy(&call, &buffers, &from, &into).await
     })?;
     let buffers = shared;
     engine.register(PUSH, async move |call, (into, pattern)| {
@@ -80,6 +86,15 @@ async fn push(
     let mut chunks = call.push_chunks(into, buffers.for_streams(call.engine())?);
     while let Some(chunk) = chunks.next().await? {
         fill(chunk.offset(), chunk);
+    }
+    Ok(())
+}
+
+async fn copy(call: &Call, buffers: &Buffers, from: &RemoteRead, into: &RemoteWrite) -> Result<()> {
+    let mut chunks = call.pull_chunks(from, buffers.for_streams(call.engine())?);
+    while let Some(chunk) = chunks.next().await? {
+        let place = into.slice(chunk.offset()..)?;
+        call.push(chunk, &place).await?;
     }
     Ok(())
 }
