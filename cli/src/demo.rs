@@ -45,7 +45,7 @@ pub fn run(args: Args) -> Outcome {
     output::line(format!("\n{:<9}{}", "transport", output::cells(titles)))?;
     let mut failed = Vec::new();
     for (scheme, _) in TRANSPORTS {
-        let row = match available(scheme).map(|()| figures(scheme, &data)) {
+        let row = match available(scheme).map(|()| demonstrate(scheme, &data)) {
             Ok(Ok(figures)) => output::cells(figures),
             Ok(Err(error)) => {
                 failed.push(scheme);
@@ -77,9 +77,14 @@ fn generate() -> Result<FileRange> {
     Ok(data)
 }
 
-fn figures(scheme: &str, data: &FileRange) -> Result<[String; 6]> {
+fn demonstrate(scheme: &str, data: &FileRange) -> Result<[String; 6]> {
     let mut server = Server::start(scheme)?;
-    let client = ClientOptions::default().client(&server.addr()?)?;
+    // A server that has stopped answering might never end by itself.
+    server.addr().and_then(|addr| figures(&addr, data)).inspect_err(|_| drop(server.0.kill()))
+}
+
+fn figures(addr: &str, data: &FileRange) -> Result<[String; 6]> {
+    let client = ClientOptions::default().client(addr)?;
     let measure = |test| {
         let (report, result) = Plan { length: EACH_FIGURE, ..Plan::new(test) }.run(&client);
         result.map(|()| report)
