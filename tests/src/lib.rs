@@ -3,4 +3,5 @@
 pub mod conformance;
 pub mod data;
 pub mod device;
+pub mod process;
 pub mod rig;
