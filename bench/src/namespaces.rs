@@ -18,11 +18,7 @@ impl Host {
     /// Two hosts, on a link with an MTU of 1,500. This needs util-linux, iproute2 and nftables, and
     /// either root or user namespaces.
     pub fn pair() -> io::Result<[Self; 2]> {
-        let mut unshare = Command::new("unshare");
-        if !is_root() {
-            unshare.arg("--map-root-user");
-        }
-        let first = Self::new(unshare, "10.0.0.1")?;
+        let first = Self::first("10.0.0.1")?;
         let second = Self::new(first.command("unshare"), "10.0.0.2")?;
         first.run(&format!(
             "ip link add wire type veth peer name wire netns {}",
@@ -36,6 +32,21 @@ impl Host {
             host.run("nft add chain inet link in { type filter hook input priority 0 ; }")?;
         }
         Ok([first, second])
+    }
+
+    /// A host that has only loopback, so that nothing else reaches what listens there.
+    pub fn isolated() -> io::Result<Self> {
+        let host = Self::first("127.0.0.1")?;
+        host.run("ip link set lo up")?;
+        Ok(host)
+    }
+
+    fn first(ip: &'static str) -> io::Result<Self> {
+        let mut unshare = Command::new("unshare");
+        if !is_root() {
+            unshare.arg("--map-root-user");
+        }
+        Self::new(unshare, ip)
     }
 
     fn new(mut unshare: Command, ip: &'static str) -> io::Result<Self> {

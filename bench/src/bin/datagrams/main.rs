@@ -3,13 +3,12 @@
 
 mod roles;
 
-use std::io::{BufRead, BufReader};
-use std::process::{Child, ExitCode, Stdio};
+use std::process::ExitCode;
 use std::time::Duration;
 
 use petasos_bench::namespaces::Host;
-
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+use petasos_bench::process::{Server, numbers};
+use petasos_bench::{Result, service};
 
 const SENDERS: u32 = 32;
 const IDLE_PEERS: u32 = 10_000;
@@ -22,11 +21,11 @@ fn main() -> Result<ExitCode> {
             let met = [loss(&hosts)?, fairness(&hosts)?, idleness(&hosts[1])?];
             return Ok(if met == [true; 3] { ExitCode::SUCCESS } else { ExitCode::FAILURE });
         }
-        ["serve", addr] => roles::serve(addr)?,
+        ["serve", addr] => service::serve(addr, 128, roles::TRANSFER_BYTES)?,
         ["send", addr, senders, seconds] => {
             roles::send(addr, senders.parse()?, Duration::from_secs(seconds.parse()?))?;
         }
-        ["idle", port, pid] => roles::idle(port, pid, IDLE_PEERS)?,
+        ["idle", port, pid] => roles::idle(port, pid.parse()?, IDLE_PEERS)?,
         _ => return Err("this benchmark takes no arguments".into()),
     }
     Ok(ExitCode::SUCCESS)
@@ -73,9 +72,9 @@ fn fairness(hosts: &[Host; 2]) -> Result<bool> {
 
 fn idleness(host: &Host) -> Result<bool> {
     println!("{IDLE_PEERS} idle peers. Target: each costs the server under 4,096 bytes.");
-    let server = Server::start(host, "udp://0.0.0.0:0")?;
+    let server = serve(host, "udp://0.0.0.0:0")?;
     let port = server.addr.rsplit(':').next().unwrap_or_default();
-    let figures = figures(host, &["idle", port, &server.process.id().to_string()])?;
+    let figures = figures(host, ["idle", port, &server.pid().to_string()])?;
     let [bytes, alone, crowded] = figures[..] else { return Err("three figures were due".into()) };
     println!(
         "  {bytes:.0} bytes each; a call takes {alone:.1} µs alone, {crowded:.1} µs beside them"
@@ -90,39 +89,14 @@ fn verdict(met: bool) -> bool {
 
 /// The MiB/s of each sender.
 fn pull([near, far]: &[Host; 2], scheme: &str, senders: u32, seconds: u32) -> Result<Vec<f64>> {
-    let server = Server::start(far, &format!("{scheme}://{}:0", far.ip))?;
-    figures(near, &["send", &server.addr, &senders.to_string(), &seconds.to_string()])
+    let server = serve(far, &format!("{scheme}://{}:0", far.ip))?;
+    figures(near, ["send", &server.addr, &senders.to_string(), &seconds.to_string()])
 }
 
-/// Runs a role to its end, and returns the numbers that it printed.
-fn figures(host: &Host, role: &[&str]) -> Result<Vec<f64>> {
-    let output =
-        host.command(std::env::current_exe()?).args(role).stderr(Stdio::inherit()).output()?;
-    if !output.status.success() {
-        return Err(format!("{role:?} failed").into());
-    }
-    String::from_utf8(output.stdout)?.split_whitespace().map(|word| Ok(word.parse()?)).collect()
+fn serve(host: &Host, at: &str) -> Result<Server> {
+    Server::start(host.command(std::env::current_exe()?).args(["serve", at]))
 }
 
-struct Server {
-    process: Child,
-    addr: String,
-}
-
-impl Server {
-    fn start(host: &Host, at: &str) -> Result<Self> {
-        let mut command = host.command(std::env::current_exe()?);
-        command.args(["serve", at]).stdin(Stdio::piped()).stdout(Stdio::piped());
-        let mut server = Self { process: command.spawn()?, addr: String::new() };
-        let output = BufReader::new(server.process.stdout.take().ok_or("it has no output")?);
-        server.addr = output.lines().next().ok_or("the server did not start")??;
-        Ok(server)
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        // Waiting closes its input first.
-        let _ = self.process.wait();
-    }
+fn figures<const N: usize>(host: &Host, role: [&str; N]) -> Result<Vec<f64>> {
+    numbers(host.command(std::env::current_exe()?).args(role))
 }

@@ -1,37 +1,16 @@
 //! The processes that the benchmark runs inside its namespaces. Each prints one line.
 
 use std::collections::VecDeque;
-use std::io::Read;
 use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
-use petasos::{Engine, Peer, RemoteRead, Rpc};
+use petasos::{Engine, Peer};
+use petasos_bench::Result;
+use petasos_bench::process::status_bytes;
+use petasos_bench::service::{NOTHING, PULL, connect, latency};
 
-use crate::Result;
-
-const PULL: Rpc<RemoteRead, ()> = Rpc::new("datagrams.pull");
-const NOTHING: Rpc<(), ()> = Rpc::new("datagrams.nothing");
-
-const TRANSFER_BYTES: usize = 1 << 20;
+pub const TRANSFER_BYTES: usize = 1 << 20;
 const TRANSFERS_IN_FLIGHT: usize = 2;
-
-/// Prints its address, and serves until its input closes.
-pub fn serve(addr: &str) -> Result<()> {
-    let server = Engine::builder().listen(addr).background(false).build()?;
-    let pool = server.pool(128, TRANSFER_BYTES)?;
-    server.register(PULL, async move |call, data| {
-        call.pull(&data, pool.get().await?).await?;
-        Ok(())
-    })?;
-    server.register(NOTHING, async move |_, ()| Ok(()))?;
-    println!("{}", server.addr());
-    let engine = server.handle();
-    std::thread::spawn(move || {
-        let _ = std::io::stdin().read(&mut [0]);
-        engine.shutdown(Duration::ZERO);
-    });
-    Ok(server.closed().wait()?)
-}
 
 /// Has the server pull from each of `senders` engines at once, and prints the MiB/s of each.
 pub fn send(addr: &str, senders: usize, period: Duration) -> Result<()> {
@@ -48,13 +27,6 @@ pub fn send(addr: &str, senders: usize, period: Duration) -> Result<()> {
     });
     println!("{}", rates?.join(" "));
     Ok(())
-}
-
-fn connect(addr: &str) -> Result<(Engine, Peer)> {
-    let engine = Engine::builder().background(false).build()?;
-    let server = engine.peer(addr)?;
-    server.call(NOTHING, &()).wait()?;
-    Ok((engine, server))
 }
 
 /// Counts only the transfers that end within `period`, while every other sender is busy too.
@@ -76,9 +48,9 @@ fn bandwidth(engine: &Engine, server: &Peer, period: Duration) -> Result<f64> {
 
 /// Leaves `peers` idle connections at a server on a wildcard address. Prints the bytes that each
 /// costs it, and a call's median microseconds without them and with them.
-pub fn idle(port: &str, pid: &str, peers: u32) -> Result<()> {
+pub fn idle(port: &str, pid: u32, peers: u32) -> Result<()> {
     let (_engine, server) = connect(&format!("udp://127.0.0.1:{port}"))?;
-    let (alone, before) = (latency(&server)?, resident(pid)?);
+    let (alone, before) = (latency(&server)?, status_bytes(pid, "VmRSS")?);
     // Each loopback address is another peer to this engine, so one socket makes all connections.
     let crowd = Engine::new()?;
     let call_once = |index: u32| {
@@ -87,25 +59,7 @@ pub fn idle(port: &str, pid: &str, peers: u32) -> Result<()> {
         Ok(peer)
     };
     let _idle = (0..peers).map(call_once).collect::<Result<Vec<_>>>()?;
-    let (crowded, after) = (latency(&server)?, resident(pid)?);
+    let (crowded, after) = (latency(&server)?, status_bytes(pid, "VmRSS")?);
     println!("{} {alone} {crowded}", (after - before) / f64::from(peers));
     Ok(())
-}
-
-fn latency(server: &Peer) -> Result<f64> {
-    let time_one = |_| {
-        let start = Instant::now();
-        server.call(NOTHING, &()).wait()?;
-        Ok(start.elapsed())
-    };
-    let mut times = (0..50_000).map(time_one).collect::<Result<Vec<_>>>()?;
-    times.sort();
-    Ok(times[times.len() / 2].as_secs_f64() * 1e6)
-}
-
-/// The bytes that a process has in memory.
-fn resident(pid: &str) -> Result<f64> {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
-    let kib = status.split_whitespace().skip_while(|word| *word != "VmRSS:").nth(1);
-    Ok(kib.ok_or("the server's status has no VmRSS")?.parse::<f64>()? * 1024.0)
 }
