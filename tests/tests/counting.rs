@@ -83,9 +83,9 @@ fn system_calls(work: impl FnOnce() + Send) -> BTreeMap<i64, u64> {
     thread::scope(|scope| {
         scope.spawn(move || {
             send.send(report_system_calls()).unwrap();
-            rustix::process::getppid();
+            let _ = rustix::process::getppid();
             work();
-            rustix::process::getppid();
+            let _ = rustix::process::getppid();
         });
         // Blocking here would need the thread to wake us, by a call that we have yet to allow.
         let listener = loop {

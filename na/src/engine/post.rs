@@ -70,7 +70,7 @@ pub struct Signal {
 impl Signal {
     /// A number that no other signal of its engine has.
     pub fn number(&self) -> u64 {
-        self.ticket.raw().generation
+        self.ticket.raw().generation.get()
     }
 
     /// Whether the operation still waits.

@@ -50,7 +50,8 @@ pub(super) struct Load {
 impl Load {
     /// Goes round `peers`, and rests for `pause` after each operation.
     pub fn start(engine: EngineHandle, peers: Vec<Peer>, seed: u64, pause: Duration) -> Self {
-        let (ending, tally) = (Arc::<AtomicBool>::default(), Arc::<Mutex<BTreeMap<_, _>>>::default());
+        let (ending, tally) =
+            (Arc::<AtomicBool>::default(), Arc::<Mutex<BTreeMap<_, _>>>::default());
         let (ended, counts, mut random) = (ending.clone(), tally.clone(), Random::new(seed));
         let thread = thread::spawn(move || {
             for peer in peers.iter().cycle().take_while(|_| !ended.load(SeqCst)) {

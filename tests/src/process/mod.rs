@@ -100,7 +100,8 @@ impl Child {
     }
 
     fn is_in(&self, states: WaitIdOptions) -> bool {
-        let state = rustix::process::waitid(WaitId::Pid(self.pid()), states | WaitIdOptions::NOWAIT);
+        let state =
+            rustix::process::waitid(WaitId::Pid(self.pid()), states | WaitIdOptions::NOWAIT);
         state.unwrap().is_some_and(|state| state.stopped())
     }
 
@@ -124,7 +125,8 @@ impl Child {
     /// Its files in `/dev/shm`, and the links to them. Only libfabric's shm provider makes any.
     pub fn files(&self) -> Vec<std::path::PathBuf> {
         let mark = format!("petasos-ofi-{:08x}-", self.id());
-        let paths = std::fs::read_dir("/dev/shm").into_iter().flatten().flatten().map(|it| it.path());
+        let paths =
+            std::fs::read_dir("/dev/shm").into_iter().flatten().flatten().map(|it| it.path());
         let target = |path: &std::path::Path| path.read_link().unwrap_or_else(|_| path.into());
         paths.filter(|path| target(path).to_string_lossy().contains(&mark)).collect()
     }

@@ -209,7 +209,8 @@ impl Actor {
             unsafe { std::ptr::drop_in_place(self) };
             std::process::exit(0);
         };
-        let (_, ending) = rustix::process::waitpid(Some(copy), WaitOptions::empty()).unwrap().unwrap();
+        let (_, ending) =
+            rustix::process::waitpid(Some(copy), WaitOptions::empty()).unwrap().unwrap();
         assert_eq!(ending.exit_status(), Some(0), "{ending:?}");
         assert_eq!((call.wait()?, exposed.reclaim().wait()?), (bytes, vec![7; 100_000]));
         load::exercise(engine, &peer)?;

@@ -64,7 +64,8 @@ impl Cluster {
                 self.servers[1] = self.stage.restart(&self.servers[1]);
             }
             choice => {
-                let victim = self.servers.iter().chain(&self.clients).nth(self.random.below(5) as usize);
+                let victim =
+                    self.servers.iter().chain(&self.clients).nth(self.random.below(5) as usize);
                 let victim = victim.unwrap();
                 // Some stops outlast a deadline, and a few the patience of the victim's peers.
                 let most = if choice == 4 { 1500 } else { 400 };
@@ -79,7 +80,9 @@ impl Cluster {
     fn settle(&mut self) {
         for endpoint in self.endpoints() {
             for client in &mut self.clients {
-                eventually(|| client.ask::<Result<()>>(Order::Exercise(vec![endpoint.clone()])).is_ok());
+                eventually(|| {
+                    client.ask::<Result<()>>(Order::Exercise(vec![endpoint.clone()])).is_ok()
+                });
             }
         }
         for child in self.servers.iter_mut().chain(&mut self.clients) {

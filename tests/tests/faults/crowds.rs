@@ -35,7 +35,8 @@ pub fn thousand_flooding_clients_cost_bounded_memory_and_a_newcomer_is_served(mu
             (client, calls)
         })
         .collect();
-    let drive = || flood.iter().for_each(|(client, _)| _ = client.progress(Duration::ZERO).unwrap());
+    let drive =
+        || flood.iter().for_each(|(client, _)| _ = client.progress(Duration::ZERO).unwrap());
     eventually(|| (drive(), server.status().serving >= CLIENTS * CREDITS).1);
 
     let (newcomer, peer) = stage.client_of(&server);
@@ -76,7 +77,9 @@ pub fn hundred_thousand_races_of_reply_cancel_and_drop_leak_nothing(stage: Stage
         for (call, bytes) in calls {
             match (random.below(3) != 0).then(|| call.wait()) {
                 Some(Ok(reply)) => outcomes[0] += u64::from(reply == bytes),
-                Some(Err(error)) => outcomes[1] += u64::from(error.kind() == Some(ErrorKind::TimedOut)),
+                Some(Err(error)) => {
+                    outcomes[1] += u64::from(error.kind() == Some(ErrorKind::TimedOut))
+                }
                 None => outcomes[2] += 1,
             }
         }

@@ -1,6 +1,5 @@
 //! Peers that end without a word, or in the midst of their work.
 
-
 use std::time::Duration;
 
 use petasos::{Error, ErrorKind, RemoteRead, Result};
@@ -33,14 +32,17 @@ pub fn killed_server_fails_each_call_once(stage: Stage) {
         .collect();
     until(&client, || calls[1].is_finished());
     server.kill();
-    let errors: Vec<Error> = calls.into_iter().filter_map(|it| it.wait().err()).map(Into::into).collect();
+    let errors: Vec<Error> =
+        calls.into_iter().filter_map(|it| it.wait().err()).map(Into::into).collect();
     errors.iter().for_each(assert_lost);
     assert!(errors.len() >= 200 && errors[0].may_have_run());
     assert_eq!(client.stats().counters.calls_failed, errors.len() as u64);
     into.reclaim().wait().unwrap();
     match from.reclaim().wait() {
         // Nothing there can prove that a read has ended, so memory on loan is never reused.
-        Err(error) if stage.scheme() == "ofi+tcp" => assert_eq!(error.kind(), ErrorKind::Quarantined),
+        Err(error) if stage.scheme() == "ofi+tcp" => {
+            assert_eq!(error.kind(), ErrorKind::Quarantined)
+        }
         result => until(&client, || result.is_ok() && is_idle(&client)),
     }
 }

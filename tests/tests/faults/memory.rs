@@ -37,7 +37,8 @@ pub fn transfer_past_two_gibibytes_is_exact(stage: Stage) {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let _turn = ONE_AT_A_TIME.lock();
     let builder = || Engine::builder().config(stage.config.clone());
-    let (owner, client) = (builder().listen(&stage.listen).build().unwrap(), builder().build().unwrap());
+    let (owner, client) =
+        (builder().listen(&stage.listen).build().unwrap(), builder().build().unwrap());
     // Mostly zeros, which take no memory. The destination begins with none.
     let (mut source, mut destination) = (huge_zeros(LEN), huge_zeros(LEN));
     destination.fill(0xff);

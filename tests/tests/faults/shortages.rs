@@ -85,5 +85,5 @@ pub fn transfers_go_in_messages_while_no_memory_can_be_locked(stage: Stage) {
         client.status().fallbacks - before
     };
     let fallbacks = [None, Some(0), None].map(&mut fallbacks_at);
-    assert!(stage.scheme() != "verbs+rc" || matches!(fallbacks, [0, 1.., 0]), "{fallbacks:?}");
+    assert!(stage.scheme() != "verbs+rc" || matches!(fallbacks, [0, (1..), 0]), "{fallbacks:?}");
 }

@@ -79,8 +79,9 @@ impl Stage {
     }
 
     /// A client in this process, which only its waits drive.
-    pub fn client_of(&self, server: &Child) -> (Engine, FabricReport, Peer) {
-        let client = Engine::builder().config(self.config.clone()).background(false).build().unwrap();
+    pub fn client_of(&self, server: &Child) -> (Engine, Peer) {
+        let client =
+            Engine::builder().config(self.config.clone()).background(false).build().unwrap();
         let peer = client.peer(&server.addr).unwrap();
         (client, peer)
     }

@@ -46,7 +46,10 @@ fn abandon_push(client: &Engine, peer: &Peer, server: &Child, into: RemoteWrite,
 }
 
 /// `lend` exposes the buffer, runs its argument with the handle, and takes the buffer back.
-fn check_late_pushes(stage: Stage, lend: impl Fn(&Engine, Vec<u8>, &dyn Fn(RemoteWrite)) -> Vec<u8>) {
+fn check_late_pushes(
+    stage: Stage,
+    lend: impl Fn(&Engine, Vec<u8>, &dyn Fn(RemoteWrite)) -> Vec<u8>,
+) {
     // There the client's own read of the stopped server holds the buffer, until the link ends.
     let stage = if stage.scheme() == "gni+tcp" { stage.impatient() } else { stage };
     let mut server = stage.server();
@@ -59,7 +62,10 @@ fn check_late_pushes(stage: Stage, lend: impl Fn(&Engine, Vec<u8>, &dyn Fn(Remot
         server.resume();
         until(&client, || server.status().insisted.len() > index);
         let outcome = server.status().insisted.swap_remove(index).map_err(|error| error.kind());
-        assert!(moment != Moment::BeforeItsPush || outcome == Err(ErrorKind::Revoked), "{outcome:?}");
+        assert!(
+            moment != Moment::BeforeItsPush || outcome == Err(ErrorKind::Revoked),
+            "{outcome:?}"
+        );
         until(&client, || server.status().idle && is_idle(&client));
         assert_same(&buffer, &reused, moment);
         // On a fabric a late write ends the link, and the next call may be the one to find out.

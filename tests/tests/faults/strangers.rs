@@ -261,7 +261,8 @@ fn escape_sequences_in_a_peers_text_are_never_passed_on() {
     });
     against_server(false, |server| {
         let other = Stage::new("tcp://").server().ask::<Result<RemoteRead>>(Order::Expose(100_000));
-        let mut handle: Vec<u8> = serde_json::from_value(serde_json::json!(other.unwrap())).unwrap();
+        let mut handle: Vec<u8> =
+            serde_json::from_value(serde_json::json!(other.unwrap())).unwrap();
         let addr = handle.len() - ESCAPES.len();
         handle[addr..].copy_from_slice(ESCAPES);
         let arguments = [&(handle.len() as u64).to_le_bytes()[..], &handle, &[0; 8]].concat();
