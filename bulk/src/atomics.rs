@@ -126,8 +126,13 @@ impl<W: Word> Debug for ExposedAtomics<W> {
 
 impl<W: Word> RemoteAtomics<W> {
     /// The number of words.
-    pub fn count(&self) -> u64 {
+    pub fn len(&self) -> u64 {
         self.0.len / size_of::<W>() as u64
+    }
+
+    /// Whether there are no words.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
     }
 }
 
@@ -144,8 +149,9 @@ impl<'de, W: Word> Deserialize<'de> for RemoteAtomics<W> {
 }
 
 impl Route {
-    /// The word at this byte offset of `atomics`.
-    pub fn word<W: Word>(self, atomics: &RemoteAtomics<W>, offset: u64) -> RemoteWord<W> {
+    /// The word at this index of `atomics`.
+    pub fn word<W: Word>(self, atomics: &RemoteAtomics<W>, index: u64) -> RemoteWord<W> {
+        let offset = index.saturating_mul(size_of::<W>() as u64);
         RemoteWord { route: self, atomics: atomics.clone(), offset }
     }
 }

@@ -1,8 +1,8 @@
 //! Bulk transfer for [Petasos](https://docs.rs/petasos): exposed memory and its handles, pools,
 //! atomics, and planning a transfer.
 //!
-//! Programs use the `petasos` crate, which re-exports what they need. This crate's own interface
-//! may change in any release.
+//! Programs use the `petasos` crate. What that re-exports from here is stable; the rest of this
+//! crate's interface may change in any release.
 
 mod atomics;
 mod buffer;

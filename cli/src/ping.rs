@@ -24,7 +24,7 @@ pub struct Args {
 pub fn run(args: Args) -> Outcome {
     let client = args.client.client(&args.target)?;
     let round_trip = |number: u64| {
-        let (payload, start) = (Bytes::from(&number.to_le_bytes()[..]), Instant::now());
+        let (payload, start) = (Bytes::from(&number.to_le_bytes()), Instant::now());
         let reply = client.server.call(ECHO, &payload).wait()?;
         let time = start.elapsed();
         compare(0, &reply, &payload).map(|()| time)

@@ -1,5 +1,6 @@
 //! Byte payloads in arguments and replies.
 
+use std::borrow::Borrow;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
@@ -9,6 +10,13 @@ use smallvec::SmallVec;
 
 /// Bytes that are encoded with one copy. Serde takes a `Vec<u8>` element by element instead; the
 /// two are the same on the wire. Up to 32 bytes need no allocation.
+///
+/// ```
+/// use petasos::Bytes;
+///
+/// let sizes = std::collections::HashMap::from([(Bytes::from("key"), 3), (Bytes::from(b"\0"), 1)]);
+/// assert_eq!(sizes.get("key".as_bytes()), Some(&3));
+/// ```
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Bytes(SmallVec<[u8; 32]>);
 
@@ -22,6 +30,25 @@ impl From<&[u8]> for Bytes {
     #[inline]
     fn from(bytes: &[u8]) -> Self {
         Self(SmallVec::from_slice(bytes))
+    }
+}
+
+impl<const N: usize> From<&[u8; N]> for Bytes {
+    #[inline]
+    fn from(bytes: &[u8; N]) -> Self {
+        bytes[..].into()
+    }
+}
+
+impl From<&str> for Bytes {
+    fn from(text: &str) -> Self {
+        text.as_bytes().into()
+    }
+}
+
+impl From<String> for Bytes {
+    fn from(text: String) -> Self {
+        text.into_bytes().into()
     }
 }
 
@@ -55,6 +82,13 @@ impl AsRef<[u8]> for Bytes {
 
 impl AsMut<[u8]> for Bytes {
     fn as_mut(&mut self) -> &mut [u8] {
+        self
+    }
+}
+
+/// So that a map with these as its keys can be asked for a slice.
+impl Borrow<[u8]> for Bytes {
+    fn borrow(&self) -> &[u8] {
         self
     }
 }

@@ -23,6 +23,21 @@
 //! assert_eq!(client.peer(server.addr())?.call(SUM, &data.handle()).wait()?, 3_000_000);
 //! # Ok::<(), petasos::Error>(())
 //! ```
+//!
+//! | to | see |
+//! |---|---|
+//! | build an engine | [`Builder`], [`Config`], [`Addr`], [`addr_file`] |
+//! | serve | [`EngineHandle::register`], [`Call`], [`EngineHandle::shutdown_on_signals`] |
+//! | call | [`EngineHandle::peer`], [`Peer::call`], [`Operation`], [`CallError`] |
+//! | offer memory | [`EngineHandle::expose_read`], [`EngineHandle::expose_write`] |
+//! | move a peer's memory | [`Call::pull`], [`Call::push`], [`Call::pull_chunks`], [`Pool`] |
+//! | test with faults | [`Sim`] |
+//!
+//! # Stability
+//!
+//! What this crate shows follows semantic versioning, wherever it is defined; the crates beneath it
+//! promise nothing more. The texts of errors and logs may change. So may `CudaMemory`, which the
+//! `cuda` feature adds: it converts to and from a type of `cudarc`.
 #![forbid(unsafe_code)]
 
 pub mod addr_file;
@@ -56,7 +71,7 @@ pub use petasos_na::{
     Addr, Counters, Error, ErrorKind, Limits, Operation, PeerId, PeerInfo, Pending, Result, ToAddr,
     parse_size,
 };
-pub use petasos_providers::sim::{Fabric as SimFabric, Faults as SimFaults};
+pub use petasos_providers::sim::{SimFabric, SimFaults};
 pub use petasos_providers::{
     FabricConfig, FabricProvider, FabricReport, GniConfig, ShmConfig, TransportConfig,
     fabric_report,

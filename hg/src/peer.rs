@@ -152,14 +152,13 @@ macro_rules! remote_memory {
                 self.route().push_chunks(into, pool)
             }
 
-            /// The word at this *byte* offset of `atomics`. If it is misaligned or out of range,
-            /// each operation on it fails.
+            /// The word at this index of `atomics`. If there is none, each operation on it fails.
             pub fn word<W: $crate::Word>(
                 &self,
                 atomics: &$crate::RemoteAtomics<W>,
-                offset: u64,
+                index: u64,
             ) -> $crate::RemoteWord<W> {
-                self.route().word(atomics, offset)
+                self.route().word(atomics, index)
             }
         }
     };

@@ -1,9 +1,9 @@
 //! The network abstraction under [Petasos](https://docs.rs/petasos): addresses, links, the
 //! operation table, memory regions and progress. It knows no transport and no RPC.
 //!
-//! Programs use the `petasos` crate, which re-exports what they need. The `unstable-provider`
-//! feature adds `provider`, for transports, and `engine`, for the layers above; both may change in
-//! any release.
+//! Programs use the `petasos` crate, which re-exports all that is stable here. The
+//! `unstable-provider` feature adds `provider`, for transports, and `engine`, for the layers above;
+//! both may change in any release.
 // Without the feature nothing can build an engine, so most of the crate goes unused.
 #![cfg_attr(not(feature = "unstable-provider"), allow(dead_code, unused_imports))]
 

@@ -6,9 +6,10 @@ use petasos_na::provider::{Direct, Fence};
 
 /// What goes wrong on a simulated network. The default is a delay of up to 100 µs and no fault.
 ///
-/// A chance runs from 0 (never) to 1 (always).
+/// Start from the default, and set fields. A chance runs from 0 (never) to 1 (always).
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Faults {
+#[non_exhaustive]
+pub struct SimFaults {
     /// The longest that a frame, a one-sided access or its completion takes. Each draws its own
     /// delay, so completions overtake one another; a link's frames stay in order.
     pub delay: Duration,
@@ -30,7 +31,7 @@ pub struct Faults {
     pub flipped_bits: f64,
 }
 
-impl Default for Faults {
+impl Default for SimFaults {
     fn default() -> Self {
         Self {
             delay: Duration::from_micros(100),
@@ -48,7 +49,8 @@ impl Default for Faults {
 
 /// The kind of fabric that a simulated network stands for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Fabric {
+#[non_exhaustive]
+pub enum SimFabric {
     /// Peers read and write one-sidedly, and the owner can revoke their access, as with verbs.
     #[default]
     ReadWrite,
@@ -62,7 +64,7 @@ pub enum Fabric {
     Messages,
 }
 
-impl Fabric {
+impl SimFabric {
     pub(super) fn fence(self) -> Option<Fence> {
         match self {
             Self::ReadWrite | Self::ReadOnly => Some(Fence::Revoke),

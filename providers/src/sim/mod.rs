@@ -18,7 +18,7 @@ use petasos_na::provider::{Endpoint, Provider, Reach, Role, Route, Transports};
 use petasos_na::{Error, ErrorKind, Result};
 use rustix::event::{EventfdFlags, eventfd};
 
-pub use self::faults::{Fabric, Faults};
+pub use self::faults::{SimFabric, SimFaults};
 use self::port::Port;
 pub use self::state::NodeId;
 use self::state::State;
@@ -38,12 +38,12 @@ pub(crate) fn resolve(endpoint: &Endpoint, role: Role) -> Result<Vec<Route>> {
 pub(crate) fn open() -> Result<Box<dyn Provider>> {
     static SHARED: LazyLock<Network> = LazyLock::new(|| {
         let network = Network::new(0);
-        network.set_faults(Faults { delay: Duration::ZERO, ..Faults::default() });
+        network.set_faults(SimFaults { delay: Duration::ZERO, ..SimFaults::default() });
         network
     });
     let doorbell =
         eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(std::io::Error::from)?;
-    Ok(Box::new(Port::new(SHARED.clone(), SHARED.new_node(), Fabric::default(), Some(doorbell))))
+    Ok(Box::new(Port::new(SHARED.clone(), SHARED.new_node(), SimFabric::default(), Some(doorbell))))
 }
 
 /// A simulated network. Its clones are the same network.
@@ -68,9 +68,9 @@ pub struct Audit {
 }
 
 impl Network {
-    /// A network with the default [`Faults`], whose every choice follows from `seed`.
+    /// A network with the default [`SimFaults`], whose every choice follows from `seed`.
     pub fn new(seed: u64) -> Self {
-        Self(Arc::new(Mutex::new(State::new(seed, Faults::default()))))
+        Self(Arc::new(Mutex::new(State::new(seed, SimFaults::default()))))
     }
 
     /// A place for one more engine.
@@ -79,18 +79,18 @@ impl Network {
     }
 
     /// The provider of the engine at `node`. It has no descriptor, so it needs a virtual clock.
-    pub(crate) fn open(&self, node: NodeId, fabric: Fabric) -> Box<dyn Provider> {
+    pub(crate) fn open(&self, node: NodeId, fabric: SimFabric) -> Box<dyn Provider> {
         Box::new(Port::new(self.clone(), node, fabric, None))
     }
 
     /// The transports of the engine at `node`: this network, and nothing outside it.
-    pub fn transports(&self, node: NodeId, fabric: Fabric) -> Box<dyn Transports> {
+    pub fn transports(&self, node: NodeId, fabric: SimFabric) -> Box<dyn Transports> {
         let table = Table::new(TransportConfig::default());
         Box::new(Confined { network: self.clone(), node, fabric, table })
     }
 
     /// Changes what goes wrong from now on.
-    pub fn set_faults(&self, faults: Faults) {
+    pub fn set_faults(&self, faults: SimFaults) {
         self.lock().faults = faults;
     }
 
@@ -134,7 +134,7 @@ impl Network {
 struct Confined {
     network: Network,
     node: NodeId,
-    fabric: Fabric,
+    fabric: SimFabric,
     /// For the engine's way to itself.
     table: Table,
 }

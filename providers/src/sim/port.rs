@@ -10,21 +10,26 @@ use petasos_na::provider::{
 };
 
 use super::Network;
-use super::faults::{Fabric, flip};
+use super::faults::{SimFabric, flip};
 use super::rma::Operation;
 use super::state::{NodeId, Report, State};
 
 pub(super) struct Port {
     network: Network,
     node: NodeId,
-    fabric: Fabric,
+    fabric: SimFabric,
     /// An eventfd. On a virtual clock nobody sleeps, and there is none.
     doorbell: Option<Arc<OwnedFd>>,
     reports: Vec<Report>,
 }
 
 impl Port {
-    pub fn new(network: Network, node: NodeId, fabric: Fabric, doorbell: Option<OwnedFd>) -> Self {
+    pub fn new(
+        network: Network,
+        node: NodeId,
+        fabric: SimFabric,
+        doorbell: Option<OwnedFd>,
+    ) -> Self {
         let mut state = network.lock();
         state.node(node).fabric = fabric;
         state.node(node).providers += 1;

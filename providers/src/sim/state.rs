@@ -11,7 +11,7 @@ use petasos_na::provider::{Access, ConnId, ConnInfo, OpId, Span, Time};
 use petasos_na::{Error, Result};
 use slab::Slab;
 
-use super::faults::{Dice, Fabric, Faults};
+use super::faults::{Dice, SimFabric, SimFaults};
 use super::links::{End, EndId, Packet};
 use super::rma::{Loan, Operation};
 
@@ -30,7 +30,7 @@ pub(super) struct State {
     /// The latest time that any node was given.
     pub now: Time,
     pub dice: Dice,
-    pub faults: Faults,
+    pub faults: SimFaults,
     pub nodes: BTreeMap<NodeId, Node>,
     pub names: BTreeMap<String, NodeId>,
     pub ends: BTreeMap<EndId, End>,
@@ -46,7 +46,7 @@ pub(super) struct State {
 
 #[derive(Default)]
 pub(super) struct Node {
-    pub fabric: Fabric,
+    pub fabric: SimFabric,
     /// Two threads may open an engine's provider at once. It then drops one, and lives on.
     pub providers: usize,
     pub killed: bool,
@@ -81,7 +81,7 @@ pub(super) enum Report {
 }
 
 impl State {
-    pub fn new(seed: u64, faults: Faults) -> Self {
+    pub fn new(seed: u64, faults: SimFaults) -> Self {
         Self {
             now: Time::ZERO,
             dice: Dice(seed),

@@ -8,9 +8,10 @@ use super::refusal;
 use crate::rig::Rig;
 
 fn check_operations<W: Word + From<u8> + PartialEq>(rig: &Rig, largest: W) {
-    let (pair, size, word) = (rig.pair(), size_of::<W>() as u64, W::from);
+    let (pair, word) = (rig.pair(), W::from);
     let exposed = pair.server.expose_atomics([word(1), largest, word(2)]).unwrap();
-    let middle = pair.peer.word(&exposed.handle(), size);
+    let middle = pair.peer.word(&exposed.handle(), 1);
+    assert_eq!(exposed.handle().len(), 3);
     assert_eq!(middle.load().wait(), Ok(largest));
     assert_eq!(middle.fetch_add(word(13)).wait(), Ok(largest));
     assert_eq!(middle.fetch_and(word(0b1010)).wait(), Ok(word(0b1100)));
@@ -20,8 +21,9 @@ fn check_operations<W: Word + From<u8> + PartialEq>(rig: &Rig, largest: W) {
     assert_eq!(middle.compare_and_swap(word(0b1010), largest).wait(), Ok(word(0b1010)));
     assert_eq!(middle.swap(word(40)).wait(), Ok(largest));
     middle.store(word(50)).wait().unwrap();
-    for offset in [1, size + 2, 3 * size, u64::MAX] {
-        let result = pair.peer.word(&exposed.handle(), offset).swap(word(0)).wait();
+    // The second would wrap around to word 0 as a byte offset.
+    for index in [3, 1 << 62, u64::MAX] {
+        let result = pair.peer.word(&exposed.handle(), index).swap(word(0)).wait();
         assert!(!refusal(result, ErrorKind::OutOfRange, "atomic at").may_have_run());
     }
     assert_eq!(exposed.reclaim().wait().unwrap(), [1, 50, 2].map(word));
@@ -48,7 +50,7 @@ pub fn remote_and_local_additions_are_all_counted_once(rig: &Rig) {
 
 /// Takes the lock in word 0 by spinning, and adds one to word 1 in two steps, `times` times.
 pub fn count_under_lock(owner: &Peer, words: &RemoteAtomics<u64>, times: u64) {
-    let (lock, counter) = (owner.word(words, 0), owner.word(words, 8));
+    let (lock, counter) = (owner.word(words, 0), owner.word(words, 1));
     for _ in 0..times {
         while lock.compare_and_swap(0, 1).wait().unwrap() != 0 {}
         counter.store(counter.load().wait().unwrap() + 1).wait().unwrap();

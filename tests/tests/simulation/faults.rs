@@ -58,14 +58,19 @@ impl Pair {
     }
 }
 
+fn faults(change: impl FnOnce(&mut SimFaults)) -> SimFaults {
+    let mut faults = SimFaults::default();
+    change(&mut faults);
+    faults
+}
+
 #[test]
 fn stale_repeated_and_forged_completions_are_counted_and_dropped() {
-    let none = SimFaults::default();
     for faults in [
         // A repeat comes at once, or after its slot has gone to another operation.
-        SimFaults { repeated_completions: 1.0, lateness: Duration::ZERO, ..none },
-        SimFaults { repeated_completions: 1.0, lateness: SECOND / 500, ..none },
-        SimFaults { forged_completions: 1.0, ..none },
+        faults(|it| (it.repeated_completions, it.lateness) = (1.0, Duration::ZERO)),
+        faults(|it| (it.repeated_completions, it.lateness) = (1.0, SECOND / 500)),
+        faults(|it| it.forged_completions = 1.0),
     ] {
         let pair = Pair::new(SimFabric::ReadWrite, faults);
         assert!((0..50).all(|_| pair.pulls_exactly()));
@@ -80,10 +85,7 @@ fn stale_repeated_and_forged_completions_are_counted_and_dropped() {
 
 #[test]
 fn error_completion_fails_one_transfer_and_names_it() {
-    let pair = Pair::new(
-        SimFabric::ReadWrite,
-        SimFaults { error_completions: 1.0, ..SimFaults::default() },
-    );
+    let pair = Pair::new(SimFabric::ReadWrite, faults(|it| it.error_completions = 1.0));
     let error = pair.peer.pull(&pair.source().handle(), vec![0; LEN]).wait().unwrap_err();
     assert_eq!((error.kind(), error.vendor_code()), (ErrorKind::Fabric, Some(0x14)));
     assert!(
@@ -96,7 +98,7 @@ fn error_completion_fails_one_transfer_and_names_it() {
 
 #[test]
 fn buffer_of_a_timed_out_pull_is_kept_until_its_late_completion() {
-    let late = SimFaults { late_completions: 1.0, lateness: 10 * SECOND, ..SimFaults::default() };
+    let late = faults(|it| (it.late_completions, it.lateness) = (1.0, 10 * SECOND));
     let pair = Pair::new(SimFabric::ReadWrite, late);
     let (source, pool) = (pair.source(), pair.borrower.pool(1, LEN).unwrap());
     let pull = pair.peer.pull(&source.handle(), pool.try_get().unwrap()).timeout(SECOND / 100);
@@ -108,8 +110,7 @@ fn buffer_of_a_timed_out_pull_is_kept_until_its_late_completion() {
 
 #[test]
 fn checksum_catches_a_flipped_bit_by_every_method() {
-    let pair =
-        Pair::new(SimFabric::ReadWrite, SimFaults { flipped_bits: 1.0, ..SimFaults::default() });
+    let pair = Pair::new(SimFabric::ReadWrite, faults(|it| it.flipped_bits = 1.0));
     assert!(!pair.pulls_exactly());
     let (source, sink) = (pair.source(), pair.owner.expose_write(vec![0; LEN]).unwrap());
     for method in [Method::DirectGet, Method::Owner, Method::Messages] {
@@ -124,7 +125,7 @@ fn checksum_catches_a_flipped_bit_by_every_method() {
 
 #[test]
 fn transfer_falls_back_to_messages_when_either_side_cannot_register() {
-    let faults = SimFaults { failed_registrations: 0.5, ..SimFaults::default() };
+    let faults = faults(|it| it.failed_registrations = 0.5);
     let pair = Pair::new(SimFabric::ReadWrite, faults);
     for _ in 0..20 {
         assert!(pair.pulls_exactly());

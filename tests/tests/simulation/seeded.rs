@@ -89,17 +89,16 @@ impl Run {
 
     fn change_faults(&mut self) {
         let chances = [0.0, 0.0, 0.05, 0.3];
-        let faults = SimFaults {
-            delay: self.pick(&[MILLISECOND / 50, MILLISECOND / 5]),
-            broken_links: self.pick(&[0.0, 0.0, 0.01]),
-            error_completions: self.pick(&chances),
-            late_completions: self.pick(&chances),
-            repeated_completions: self.pick(&chances),
-            forged_completions: self.pick(&chances),
-            lateness: self.pick(&[MILLISECOND, 2000 * MILLISECOND]),
-            failed_registrations: self.pick(&chances),
-            flipped_bits: if self.checksum { self.pick(&chances) } else { 0.0 },
-        };
+        let mut faults = SimFaults::default();
+        faults.delay = self.pick(&[MILLISECOND / 50, MILLISECOND / 5]);
+        faults.broken_links = self.pick(&[0.0, 0.0, 0.01]);
+        faults.error_completions = self.pick(&chances);
+        faults.late_completions = self.pick(&chances);
+        faults.repeated_completions = self.pick(&chances);
+        faults.forged_completions = self.pick(&chances);
+        faults.lateness = self.pick(&[MILLISECOND, 2000 * MILLISECOND]);
+        faults.failed_registrations = self.pick(&chances);
+        faults.flipped_bits = if self.checksum { self.pick(&chances) } else { 0.0 };
         self.sim.set_faults(faults);
     }
 
