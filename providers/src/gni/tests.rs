@@ -11,7 +11,7 @@ use petasos_na::{Error, ErrorKind};
 
 use super::framed::{DATA, REFUSAL, REQUEST};
 use super::*;
-use crate::sim::{Fabric, Faults, Network};
+use crate::sim::{Network, SimFabric, SimFaults};
 
 type Boxed = Box<dyn Provider>;
 type Completions = Vec<(OpId, Result<()>)>;
@@ -62,7 +62,7 @@ struct Pair {
 impl Pair {
     fn new(borrower: impl FnOnce(Boxed) -> Boxed, owner: impl FnOnce(Boxed) -> Boxed) -> Self {
         let network = Network::new(1);
-        let port = || network.open(network.new_node(), Fabric::ReadWrite);
+        let port = || network.open(network.new_node(), SimFabric::ReadWrite);
         let (mut borrower, mut owner) = (borrower(port()), owner(port()));
         let at = owner.listen(&Endpoint::new("sim", "")).unwrap();
         borrower.connect(&at, Time::ZERO).unwrap();
@@ -285,12 +285,12 @@ fn closing_ends_gets_in_flight_and_those_that_wait() {
 fn full_connection_stays_within_its_carriers_limit_under_faults() {
     // SAFETY: as in `on_gets`.
     let mut pair = Pair::of(|carrier| unsafe { over_gets(carrier, 128) }.unwrap());
-    pair.network.set_faults(Faults {
+    pair.network.set_faults(SimFaults {
         error_completions: 0.1,
         late_completions: 0.3,
         repeated_completions: 0.3,
         lateness: Duration::from_millis(1),
-        ..Faults::default()
+        ..SimFaults::default()
     });
     (0..128).for_each(|index| pair.get(1, 101 + 4 * index));
     let outcomes = pair.outcomes();
@@ -370,7 +370,7 @@ fn malformed_frames_end_the_connection_and_its_gets() {
         let mut pair = Pair::new(framed, |carrier| carrier);
         pair.get_from(Grant::default(), &[GUARD; 4]);
         (0..count).for_each(|_| pair.owner.send(CONN, &[tag], body).unwrap());
-        pair.network.set_faults(Faults { delay: Duration::ZERO, ..Faults::default() });
+        pair.network.set_faults(SimFaults { delay: Duration::ZERO, ..SimFaults::default() });
         pair.settle();
         assert_eq!(pair.gets[0].0, pair.gets[0].1);
         assert_eq!(pair.outcomes(), [Err(ErrorKind::Disconnected)]);
@@ -381,6 +381,7 @@ fn malformed_frames_end_the_connection_and_its_gets() {
 #[test]
 fn empty_bounce_pool_is_refused() {
     let network = Network::new(1);
-    let error = over_frames(network.open(network.new_node(), Fabric::Messages), 0).err().unwrap();
+    let error =
+        over_frames(network.open(network.new_node(), SimFabric::Messages), 0).err().unwrap();
     assert_eq!(error.kind(), ErrorKind::InvalidInput);
 }
