@@ -185,3 +185,19 @@ pub(crate) fn take_grant(bytes: &mut &[u8]) -> Result<Grant> {
     let [address, key, extra] = take::<[U64; 3]>(bytes)?.map(U64::get);
     Ok(Grant { address, key, extra })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The other frames are pinned by playing a peer over tcp, which never lends memory.
+    #[test]
+    fn frames_of_a_loan_have_these_bytes_in_version_1() {
+        let grant = Grant { address: 0x0201, key: 3, extra: 4 };
+        let body = b"\x01\x02\0\0\0\0\0\0\x03\0\0\0\0\0\0\0\x04\0\0\0\0\0\0\0";
+        assert_eq!(grant_to_wire(grant).as_bytes(), body);
+        assert_eq!(take_grant(&mut &body[..]), Ok(grant));
+        assert_eq!(Head::bare(Kind::Grant, 5).as_bytes(), [13, 0, 5, 0, 0, 0, 0, 0]);
+        assert_eq!(Head::bare(Kind::Release, 5).as_bytes(), [16, 0, 5, 0, 0, 0, 0, 0]);
+    }
+}

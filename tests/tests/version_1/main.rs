@@ -1,0 +1,8 @@
+//! Golden bytes: version 1 of all that leaves a process, as `docs/protocol.md` describes it.
+//!
+//! Released programs depend on these bytes. A change that fails here needs a new version.
+
+mod formats;
+mod link;
+mod memory;
+mod wire;
