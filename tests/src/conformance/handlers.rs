@@ -92,6 +92,19 @@ pub fn services_are_separate_and_can_be_unregistered(rig: &Rig) {
     assert_eq!([1, 2].map(|id| pair.peer.call(RUN.service(id), &0).wait()), [Ok(3), Ok(2)]);
 }
 
+pub fn two_names_with_one_hash_cannot_both_be_served(rig: &Rig) {
+    let [first, second] = ["8yn0iYCKYHlIj4-BwPqk", "GReLUrM4wMqfg9yzV3KQ"].map(Rpc::<(), u8>::new);
+    assert_eq!(first.id(), second.id());
+    let pair = rig.pair();
+    pair.server.register(first, async |_, ()| Ok(1)).unwrap();
+    for rpc in [second, second.service(1), second.version(2)] {
+        let both = format!("\"{}\" and \"{}\" have the same hash", second.name(), first.name());
+        refusal(pair.server.register(rpc, async |_, ()| Ok(2)), ErrorKind::AlreadyExists, &both);
+    }
+    refusal(pair.server.unregister(second), ErrorKind::UnknownRpc, "is not registered");
+    assert_eq!(pair.peer.call(first, &()).wait(), Ok(1));
+}
+
 pub fn handler_calls_its_own_engine_even_at_the_limit(rig: &Rig) {
     let pair = rig.pair_with(|config| config.limits.max_calls = 1);
     pair.server

@@ -134,6 +134,7 @@ macro_rules! conformance_in {
                 waiting_inside_an_async_handler_is_an_error_and_not_a_hang
                 deferred_reply_comes_from_another_thread_and_a_dropped_one_is_an_error
                 services_are_separate_and_can_be_unregistered
+                two_names_with_one_hash_cannot_both_be_served
                 handler_calls_its_own_engine_even_at_the_limit
                 handlers_run_on_the_programs_executor
                 limits_hold_and_a_newcomer_is_served_before_the_backlog
