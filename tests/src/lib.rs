@@ -3,5 +3,8 @@
 pub mod conformance;
 pub mod data;
 pub mod device;
+mod manual;
+#[cfg(doctest)]
+mod misuse;
 pub mod process;
 pub mod rig;

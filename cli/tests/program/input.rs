@@ -79,3 +79,15 @@ fn client_finds_the_secret_beside_its_config_file() {
     server.client("ping").ends_with(1).complains("secret");
     server.client("ping").arg("--config").arg(&config).ends_with(0);
 }
+
+#[test]
+fn manual_shows_every_setting_with_its_default() {
+    let page = include_str!("../../../docs/configuration.md");
+    let shown = page.split("```toml").nth(1).unwrap().split("```").next().unwrap();
+    assert_eq!(toml::from_str::<petasos::Config>(shown).unwrap(), petasos::Config::default());
+    // Settings that are unset by default stand in comments.
+    let all = shown.replace("\n# ", "\n");
+    let config: petasos::Config = toml::from_str(&all).unwrap();
+    let keys = |value: &serde_json::Value| value.to_string().matches("\":").count();
+    assert_eq!(keys(&toml::from_str(&all).unwrap()), keys(&serde_json::json!(config)));
+}
