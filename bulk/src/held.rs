@@ -74,8 +74,8 @@ impl<B: Send + 'static> Lent<B> {
     /// `layout` is that of the buffer in `cell`, and stays true while `cell` is shared.
     unsafe fn new(layout: Layout<B>, cell: Arc<Cell<B>>, writable: bool) -> Self {
         let (memory, kind) = match layout {
-            // SAFETY: the memory keeps the cell alive and shared; the rest is the caller's promise.
             Layout::Host(spans) => {
+                // SAFETY: the memory keeps the cell alive and shared; the caller promises the rest.
                 (unsafe { Memory::host(spans, writable, Some(cell.clone())) }, MemoryKind::Host)
             }
             Layout::Staged { kind, len, backing } => {

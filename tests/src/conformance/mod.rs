@@ -28,7 +28,9 @@ fn serve_echo(engine: &EngineHandle) {
 
 /// The calls of [`HOLD`] that have started and are not answered.
 #[derive(Clone, Default)]
-struct Held(Arc<Mutex<Vec<(u64, Responder<u64>)>>>);
+struct Held(Arc<Mutex<Vec<Tagged>>>);
+
+type Tagged = (u64, Responder<u64>);
 
 impl Held {
     fn serve(engine: &EngineHandle) -> Self {
