@@ -43,6 +43,21 @@ impl<B> Segments<B> {
     }
 }
 
+impl<B> FromIterator<B> for Segments<B> {
+    fn from_iter<I: IntoIterator<Item = B>>(buffers: I) -> Self {
+        Self::new(buffers)
+    }
+}
+
+impl<B> IntoIterator for Segments<B> {
+    type Item = B;
+    type IntoIter = std::vec::IntoIter<B>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.into_iter()
+    }
+}
+
 /// Where a buffer's bytes are.
 #[expect(missing_debug_implementations, reason = "only the sealed traits name it")]
 pub enum Layout<B> {
