@@ -16,6 +16,7 @@ fn transport(addr: impl ToString, server: &Engine) -> String {
     let client = Engine::new().unwrap();
     let peer = client.peer(addr.to_string()).unwrap();
     assert_eq!(&peer.call(WHO, &()).wait().unwrap(), server.addr());
+    assert!(format!("{peer:?}").contains(&addr.to_string()), "{peer:?}");
     peer.info().unwrap().transport().to_owned()
 }
 

@@ -1,5 +1,6 @@
 //! Whom an operation is for.
 
+use std::fmt;
 use std::sync::Arc;
 
 use super::Node;
@@ -19,10 +20,17 @@ enum Kind {
     Dial(Arc<DialUser>),
 }
 
-#[derive(Debug)]
 struct DialUser {
+    /// Empty for the engine itself.
+    addr: Addr,
     node: Arc<Node>,
     id: DialId,
+}
+
+impl fmt::Debug for DialUser {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.addr.fmt(f)
+    }
 }
 
 impl Drop for DialUser {
@@ -113,7 +121,7 @@ impl Node {
                 self.lock()?.dials.add(addr.clone(), candidates)
             }
         };
-        Ok(Target(Kind::Dial(Arc::new(DialUser { node: self.clone(), id }))))
+        Ok(Target(Kind::Dial(Arc::new(DialUser { addr: addr.clone(), node: self.clone(), id }))))
     }
 
     /// Who is at the other end of `target`, if a link is up.
