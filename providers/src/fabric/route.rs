@@ -83,7 +83,8 @@ impl Scheme {
         let (kind, wanted) = match (query.source, query.destination) {
             (Some(at), _) => (ErrorKind::InvalidInput, format!("has the address {}", at.ip())),
             (_, Some(to)) => (ErrorKind::Unreachable, format!("reaches {}", to.ip())),
-            _ => (ErrorKind::InvalidInput, "fits the fabric's domain and auth_key".to_owned()),
+            _ if auth_key.is_empty() => (ErrorKind::InvalidInput, "exists".to_owned()),
+            _ => (ErrorKind::InvalidInput, "takes that auth_key".to_owned()),
         };
         let (named, domains) = (config.domain.as_ref(), domains.join(", "));
         let named = named.map(|name| format!(" named \"{name}\"")).unwrap_or_default();

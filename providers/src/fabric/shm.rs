@@ -27,6 +27,7 @@ pub(super) struct Names {
     file: String,
     links: Vec<PathBuf>,
     parked: Arc<Parked>,
+    keeps_file: bool,
 }
 
 impl Names {
@@ -36,7 +37,7 @@ impl Names {
         let parked = shared.upgrade().unwrap_or_default();
         *shared = Arc::downgrade(&parked);
         let file = format!("{FILE_PREFIX}{:08x}-{:016x}", std::process::id(), random());
-        Self { file, links: Vec::new(), parked }
+        Self { file, links: Vec::new(), parked, keeps_file: false }
     }
 
     /// The name to open the endpoint with.
@@ -69,11 +70,19 @@ impl Names {
     pub fn park(&self, endpoint: Endpoint) {
         self.parked.lock().unwrap_or_else(PoisonError::into_inner).push(endpoint);
     }
+
+    /// Leaves `endpoint` open, and its file in place, for good: a server may have yet to read its
+    /// request, and would crash on finding no file.
+    pub fn abandon(&mut self, endpoint: Endpoint) {
+        self.keeps_file = true;
+        std::mem::forget(endpoint);
+    }
 }
 
 impl Drop for Names {
     fn drop(&mut self) {
-        for path in self.links.iter().chain([&Path::new(FOLDER).join(&self.file)]) {
+        let file = (!self.keeps_file).then(|| Path::new(FOLDER).join(&self.file));
+        for path in self.links.iter().chain(&file) {
             let _ = fs::remove_file(path);
         }
     }

@@ -115,7 +115,7 @@ impl Ud {
             introduced: Vec::new(),
             poller,
         };
-        carrier.device.stock(1)?;
+        carrier.device.stock(SENDS / 8)?;
         carrier.post_receives();
         Ok(carrier)
     }

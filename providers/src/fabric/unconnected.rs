@@ -131,9 +131,9 @@ impl Connector for Unconnected {
             Naming::Shm(_) => shm::look_up(to.location())?,
             Naming::Opaque => names::from_hex(to.location()).unwrap_or_default(),
         };
-        let (conn, ours) = self.add(port, &name, State::Connecting)?;
+        let (conn, _) = self.add(port, &name, State::Connecting)?;
         port.connections[conn.0].remote = to.clone();
-        port.queue(conn, Kind::Open, ours.as_bytes());
+        port.ask_to_open(conn);
         Ok(conn)
     }
 
@@ -146,6 +146,7 @@ impl Connector for Unconnected {
         match header.kind {
             // An answer to these could go on for ever.
             Kind::Close | Kind::Reset => {}
+            Kind::Open if port.connections.iter().any(|(_, it)| it.theirs == header.from) => {}
             Kind::Open
                 if self.is_listening
                     && let Some(theirs) = Hello::parse(payload) =>
@@ -185,8 +186,13 @@ impl Connector for Unconnected {
     }
 
     fn retire(&mut self, port: &mut Port) {
-        if let (Naming::Shm(names), Some(endpoint)) = (&self.naming, port.device.shared.take()) {
-            names.park(endpoint);
+        if let Naming::Shm(names) = &mut self.naming
+            && let Some(endpoint) = port.device.shared.take()
+        {
+            match port.unanswered {
+                0 => names.park(endpoint),
+                _ => names.abandon(endpoint),
+            }
         }
     }
 }

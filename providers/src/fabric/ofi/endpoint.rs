@@ -8,6 +8,7 @@ use petasos_na::provider::{Direction, Span};
 
 use super::abi::*;
 use super::object::Object;
+use super::signals::keeping_signals;
 use super::{CompletionQueue, Context, Domain, Errno, EventQueue, Info, Region};
 
 /// The longest name of an endpoint.
@@ -98,11 +99,11 @@ impl Endpoint {
         completions: &CompletionQueue,
         addresses: &AddressVector,
     ) -> Result<Self, Errno> {
-        info.library.settings.during(|| Self::open(domain, info, completions, [&addresses.0]))
+        let open = || Self::open(domain, info, completions, [&addresses.0]);
+        info.library.settings.during(|| keeping_signals(open))
     }
 
-    /// One for a single peer. If `info` is a request, a failure has disposed of it or leaves it to
-    /// be rejected.
+    /// One for a single peer. If `info` is a request, a failure leaves it to be rejected.
     pub fn connected(
         domain: &Domain,
         info: &Info,

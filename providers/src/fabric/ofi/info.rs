@@ -77,6 +77,8 @@ impl<'a> Query<'a> {
         found.retain(|info| {
             info.general().addr_format != FI_ADDR_STR || info.endpoint().protocol == FI_PROTO_SHM
         });
+        // A provider that has no keys may overlook ours, and would then admit anyone.
+        found.retain(|info| self.auth_key.is_empty() || !info.domain().auth_key.is_null());
         Ok(found)
     }
 

@@ -2,13 +2,14 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::fmt::{self, Display};
+use std::mem;
 use std::sync::OnceLock;
-use std::{mem, ptr};
 
 use petasos_na::{Error, ErrorKind, Result};
 
 use super::abi::{FI_EOTHER, fi_fabric_attr, fi_info, fid_fabric};
 use super::environment::Settings;
+use super::signals::keeping_signals;
 use super::{Kind, Query};
 
 /// The newest interface that we ask for: the one whose headers the declarations are tested against.
@@ -156,30 +157,10 @@ unsafe fn symbol<F>(handle: *mut c_void, name: &CStr, version: &CStr) -> Option<
     }
 }
 
-/// Runs `work`, and then undoes what it did to the handlers of fatal signals. The PSM libraries
-/// that libfabric links take them over as they load, and would exit where the program would not.
-fn keeping_signals<T>(work: impl FnOnce() -> T) -> T {
-    use libc::{SIGABRT, SIGBUS, SIGILL, SIGINT, SIGSEGV, SIGTERM};
-    let saved = [SIGABRT, SIGBUS, SIGILL, SIGINT, SIGSEGV, SIGTERM].map(|signal| {
-        // SAFETY: zeros are a valid `sigaction`, and the call only fills it in.
-        unsafe {
-            let mut action: libc::sigaction = mem::zeroed();
-            libc::sigaction(signal, ptr::null(), &mut action);
-            (signal, action)
-        }
-    });
-    let result = work();
-    for (signal, action) in saved {
-        // SAFETY: this action was installed a moment ago.
-        unsafe { libc::sigaction(signal, &action, ptr::null_mut()) };
-    }
-    result
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fabric::tests::{alone, has_library};
+    use crate::fabric::tests::{Side, alone, has_library};
 
     #[test]
     fn missing_library_is_an_error_that_says_what_to_install() {
@@ -189,7 +170,7 @@ mod tests {
     }
 
     #[test]
-    fn loading_leaves_signal_handlers_and_the_environment_alone() {
+    fn loading_and_opening_leave_signal_handlers_and_the_environment_alone() {
         let caught = || {
             let status = std::fs::read_to_string("/proc/self/status").unwrap();
             let mask = status.lines().find_map(|line| line.strip_prefix("SigCgt:")).unwrap();
@@ -198,6 +179,7 @@ mod tests {
         };
         let before = (caught(), std::env::vars_os().collect::<Vec<_>>());
         if alone(&[]) && has_library() {
+            let _servers = ["ofi+shm://", "ofi+tcp://"].map(Side::server);
             assert_eq!((caught(), std::env::vars_os().collect()), before);
         }
     }

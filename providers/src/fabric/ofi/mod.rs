@@ -10,6 +10,7 @@ mod info;
 mod library;
 mod object;
 mod queues;
+mod signals;
 
 pub(super) use self::endpoint::{Address, AddressVector, Endpoint, Listener, Local, Remote};
 pub(super) use self::info::{Info, Kind, Query};

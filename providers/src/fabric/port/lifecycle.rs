@@ -163,6 +163,7 @@ impl Port {
                 return Time::NEVER;
             }
             State::Down => return Time::NEVER,
+            State::Connecting if is_sound => return retry.min(self.repeat_open(conn)),
             _ if is_sound => return retry.min(self.offer_room(conn, sink, reported)),
             _ => *reported |= self.report_failure(conn, sink),
         }

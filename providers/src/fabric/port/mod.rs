@@ -1,6 +1,7 @@
 //! What connected and unconnected endpoints share: the connections and their [`Provider`].
 
 mod lifecycle;
+mod opening;
 mod receiving;
 mod sending;
 mod stall;
@@ -14,6 +15,7 @@ use petasos_na::{Error, ErrorKind, Result};
 use slab::Slab;
 
 pub(super) use self::lifecycle::State;
+use self::opening::Opening;
 pub(super) use self::receiving::OWN_RECEIVES;
 use self::stall::Stall;
 use self::transfers::{MAX_TRANSFERS, Registered, Transfer};
@@ -95,6 +97,7 @@ pub(super) struct Connection {
     pub remote: provider::Endpoint,
     /// Why it broke, and the value of [`Port::drained`] from which to report that.
     failure: Option<(Error, u64)>,
+    opening: Option<Opening>,
     outbox: Outbox,
     order: Order,
     frames: Framing,
@@ -151,6 +154,8 @@ pub(super) struct Port {
     pub profile: Profile,
     /// What every message begins with: room for the header, and our name if it has to be told.
     pub lead: Vec<u8>,
+    /// How many of the connections that we asked for with `Open` were never granted.
+    pub unanswered: usize,
     agenda: Vec<ConnId>,
     /// Transfers that have ended, until the next poll.
     finished: Vec<(OpId, Result<()>)>,
@@ -180,6 +185,7 @@ impl Port {
             scheme,
             profile,
             lead: vec![0; Header::LEN],
+            unanswered: 0,
             agenda: Vec::new(),
             finished: Vec::new(),
             drained: 0,
@@ -200,7 +206,8 @@ impl Port {
             self.profile.direct = None;
         }
         self.grow_shared_receives(self.least_shared_receives())?;
-        self.device.stock(1)?;
+        // Messages are the way out when no more memory can be locked, so they must not need any.
+        self.device.stock(self.profile.quota)?;
         Ok(Fabric { connector, port: self })
     }
 
@@ -223,6 +230,7 @@ impl Port {
             theirs: Ticket::default(),
             remote,
             failure: None,
+            opening: None,
             outbox: Outbox::new(self.profile.message),
             order: Order::default(),
             frames: Framing::default(),
@@ -235,7 +243,11 @@ impl Port {
         if let Err(error) = self.grow_shared_receives(self.least_shared_receives()) {
             tracing::debug!(%error, "a connection got no receive buffer of its own");
         }
-        (conn, Hello::new(ticket, self.profile.message, self.mtu()))
+        (conn, self.hello(conn))
+    }
+
+    fn hello(&self, conn: ConnId) -> Hello {
+        Hello::new(self.connections[conn.0].ticket, self.profile.message, self.mtu())
     }
 
     pub fn find(&self, ticket: Ticket) -> Option<&Connection> {
@@ -294,7 +306,7 @@ impl Port {
                 connection.outbox.completed(place, buffer.is_some());
                 buffer.into_iter().for_each(|buffer| self.device.pool.give(buffer));
                 if let Err(failure) = outcome {
-                    self.fail(conn, self.explain("send", len, &failure));
+                    self.send_failed(conn, self.explain("send", len, &failure));
                 }
             }
             Operation::Transfer { transfer, .. } => {

@@ -169,6 +169,7 @@ impl Port {
                     && matches!(connection.path, Path::Shared(_))
                     && let Some(hello) = Hello::parse(payload) =>
             {
+                self.unanswered -= 1;
                 self.greeted(conn, hello);
                 self.establish(conn, sink);
             }

@@ -7,7 +7,7 @@ use zerocopy::IntoBytes;
 use super::{Connection, Operation, Port, Stall, State};
 use crate::fabric::ofi::Errno;
 use crate::fabric::outbox::{Message, WINDOW};
-use crate::fabric::wire::{Header, Kind};
+use crate::fabric::wire::{Header, Kind, Ticket};
 use crate::tcp::framing::PREFIX;
 
 impl Connection {
@@ -131,7 +131,9 @@ impl Port {
             (outbox.sequence, outbox.next_place(), outbox.may_be_silent());
         let Message { kind, buffer } = &mut outbox.queue[0];
         let (kind, len) = (*kind, buffer.len());
-        let header = Header { kind, sequence: sequence.into(), to: *theirs, from: *ticket };
+        // A repeated `Open` may leave after its answer has come, and is still for no connection.
+        let to = if kind == Kind::Open { Ticket::default() } else { *theirs };
+        let header = Header { kind, sequence: sequence.into(), to, from: *ticket };
         buffer.bytes()[..Header::LEN].copy_from_slice(header.as_bytes());
         let inject = len < self.profile.inject;
         if inject && self.profile.silent && may_be_silent && kind == Kind::Data {

@@ -85,7 +85,7 @@ impl Sink for Log {
     }
 }
 
-struct Side {
+pub(super) struct Side {
     provider: Box<dyn Provider>,
     log: Log,
 }
@@ -97,7 +97,7 @@ impl Side {
         Ok((Self { provider, log: Log::default() }, route.endpoint))
     }
 
-    fn server(at: &str) -> (Self, Endpoint) {
+    pub fn server(at: &str) -> (Self, Endpoint) {
         let (mut side, at) = Self::open(&endpoint(at), Role::Listen).unwrap();
         let address = side.provider.listen(&at).unwrap();
         (side, address)
@@ -232,6 +232,7 @@ fn stalled_peers_starve_no_one(at: &str) {
         while sides[0].provider.send(conn, &frame, &[]).is_ok() {
             let Side { provider, log } = &mut sides[0];
             provider.poll(Time::now(), log);
+            assert!(log.downs.is_empty(), "{:?}", log.downs);
         }
     }
     sides.push(Side::client(&address));

@@ -87,6 +87,42 @@ fn restarted_server_resets_the_old_connection() {
 }
 
 #[test]
+fn restarted_server_is_reached_although_the_provider_still_has_a_stream_to_the_old_one() {
+    for at in where_available([TCP]) {
+        let ([mut client, server], address) = connected(at);
+        drop(server);
+        let server = Side::server(&address.to_string()).0;
+        client.log = Log::default();
+        client.provider.connect(&address, Time::now()).unwrap();
+        client.provider.flush(Time::now());
+        let mut sides = [client, server];
+        run(&mut sides, all_up);
+        stream_and_close(&mut sides);
+    }
+}
+
+#[test]
+fn slow_server_gets_one_connection_however_often_it_was_asked() {
+    for at in where_available([TCP, SHM]) {
+        let ([mut client, mut server], address) = connected(at);
+        client.provider.connect(&address, Time::now()).unwrap();
+        // The client's clock runs on while the server does nothing. The last `Open` is only queued.
+        let mut now = Time::now();
+        for _ in 0..8 {
+            (0..3).for_each(|_| _ = client.provider.poll(now, &mut client.log));
+            now = now + Duration::from_secs(10);
+            client.provider.poll(now, &mut client.log);
+        }
+        server.provider.poll(Time::now(), &mut server.log);
+        server.provider.flush(Time::now());
+        let mut sides = [client, server];
+        run(&mut sides, |sides| sides[0].log.ups.len() == 2);
+        stream_and_close(&mut sides);
+        assert_eq!(sides[1].log.ups.len(), 2);
+    }
+}
+
+#[test]
 fn vanished_server_ends_old_and_new_connections() {
     for at in where_available([TCP, TCP_MSG, SHM]) {
         let ([client, server], address) = connected(at);
@@ -127,6 +163,28 @@ fn shm_name_is_taken_until_its_server_is_gone_and_then_serves_again() {
 }
 
 #[test]
+fn shm_server_survives_a_client_that_left_before_it_was_heard() {
+    const SERVER: &str = "PETASOS_TEST_SERVER";
+    const CLIENT: &str = "PETASOS_TEST_CLIENT";
+    if let (Ok(address), Ok(note)) = (std::env::var(SERVER), std::env::var(CLIENT)) {
+        let Side { mut provider, mut log } = Side::client(&endpoint(&address));
+        provider.poll(Time::now(), &mut log);
+        return std::fs::write(note, format!("petasos-ofi-{:08x}-", std::process::id())).unwrap();
+    }
+    for at in where_available([SHM]) {
+        let ((server, address), note) = (Side::server(at), tempfile::NamedTempFile::new().unwrap());
+        alone(&[(SERVER, &address.to_string()), (CLIENT, note.path().to_str().unwrap())]);
+        let mut sides = [Side::client(&address), server];
+        run(&mut sides, all_up);
+        stream_and_close(&mut sides);
+        let prefix = std::fs::read_to_string(note).unwrap();
+        let files = std::fs::read_dir("/dev/shm").unwrap().flatten();
+        let left = files.filter(|file| file.file_name().to_string_lossy().starts_with(&prefix));
+        left.for_each(|file| std::fs::remove_file(file.path()).unwrap());
+    }
+}
+
+#[test]
 fn more_connections_than_shm_has_addresses_come_and_go() {
     for at in where_available([SHM]) {
         let (mut sides, address) = connected(at);
@@ -158,6 +216,7 @@ fn wrong_provider_domain_or_key_is_an_error_that_names_it() {
             ),
             (at, setting(Some("absent0"), None), ErrorKind::InvalidInput, "named \"absent0\""),
             (at, setting(None, Some("xyz")), ErrorKind::InvalidInput, "hexadecimal"),
+            (at, setting(None, Some("0123")), ErrorKind::InvalidInput, "takes that auth_key"),
         ] {
             let error = resolve(&endpoint(at), Role::Listen, &config).unwrap_err();
             assert!(error.kind() == kind && error.to_string().contains(part), "{error:?}");

@@ -38,14 +38,16 @@ fn stalled_peers_leave_buffers_for_the_others() {
 }
 
 /// Lends memory of sevens for `access`, proves that the grant works, has `spoil` change something,
-/// and expects a transfer in `direction` to fail, to end the connection, and to move nothing.
+/// and expects a transfer in `direction` to fail, to end that connection alone, and to move nothing.
 fn refused(
     access: Access,
     direction: Direction,
     spoil: fn(&mut dyn Rma, Registration, &mut Grant),
 ) {
     let (mut theirs, mut ours) = (vec![7; 64 << 10], vec![7; 64 << 10]);
-    let (mut sides, address) = connected(RC);
+    let ([bystander, server], address) = connected(RC);
+    let mut sides = [Side::client(&address), server, bystander];
+    run(&mut sides, |sides| all_up(sides) && sides[1].log.ups.len() == 2);
     let direct = sides[0].provider.caps().direct.unwrap();
     assert_eq!((direct.fence, direct.put), (Fence::Revoke, true));
     let (registration, mut grant) = sides[1].lend(&mut theirs, access);
@@ -62,8 +64,11 @@ fn refused(
         sides[side].provider.close(sides[side].conn());
     }
     sides[0].provider.connect(&address, Time::now()).unwrap();
-    run(&mut sides, |sides| sides.iter().all(|side| side.log.ups.len() == 2));
-    assert!(sides.iter().all(|side| side.log.downs.len() == 1));
+    sides[2].send(b"still here").unwrap();
+    run(&mut sides, |sides| {
+        [sides[0].log.ups.len(), sides[1].log.ups.len(), sides[1].log.frames.len()] == [2, 3, 1]
+    });
+    assert_eq!(sides.each_ref().map(|side| side.log.downs.len()), [1, 1, 0]);
 }
 
 #[test]
