@@ -51,7 +51,8 @@ fn check_late_pushes(
     lend: impl Fn(&Engine, Vec<u8>, &dyn Fn(RemoteWrite)) -> Vec<u8>,
 ) {
     // There the client's own read of the stopped server holds the buffer, until the link ends.
-    let stage = if stage.scheme() == "gni+tcp" { stage.impatient() } else { stage };
+    let reads = matches!(stage.scheme(), "gni+tcp" | "ofi+tcp+msg");
+    let stage = if reads { stage.impatient() } else { stage };
     let mut server = stage.server();
     let (client, peer) = stage.client_of(&server);
     let (mut buffer, reused) = (vec![0; LEN], vec![0xee; LEN]);
