@@ -66,6 +66,7 @@ pub fn read(path: impl AsRef<Path>, timeout: Duration) -> Result<Addr> {
 /// The address that a command-line argument stands for: itself, or for `@FILE` what [`read`] finds.
 pub fn resolve(target: &str, timeout: Duration) -> Result<Addr> {
     match target.trim().strip_prefix('@') {
+        Some("") => Err(Error::new(ErrorKind::InvalidInput, "\"@\" needs a file's name after it")),
         Some(path) => read(path, timeout),
         None => target.parse(),
     }

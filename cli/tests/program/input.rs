@@ -13,6 +13,7 @@ fn usage_errors_end_with_status_2_and_name_the_cause() {
         ("serve", "<ADDR>"),
         ("serve tpc://", "did you mean tcp://"),
         ("ping tpc://127.0.0.1:1", "did you mean tcp://"),
+        ("ping @", "needs a file's name"),
         ("doctor tpc://127.0.0.1:1", "did you mean tcp://"),
         ("ping shm://unused --count 0", "--count"),
         ("ping shm://unused --timeout 5", "unit"),

@@ -32,8 +32,12 @@ impl Writer for Append<'_> {
 /// Appends `value` to `payload`.
 #[inline]
 pub(crate) fn encode<T: Serialize>(value: &T, payload: &mut Payload) -> Result<()> {
-    bincode::serde::encode_into_writer(value, Append(payload), FORMAT)
-        .map_err(|error| Error::new(ErrorKind::Encoding, error))
+    bincode::serde::encode_into_writer(value, Append(payload), FORMAT).map_err(
+        |error| match error {
+            EncodeError::Serde(_) => not_positional(),
+            error => Error::new(ErrorKind::Encoding, error),
+        },
+    )
 }
 
 /// Decodes all of `bytes`, which are not trusted.
@@ -45,9 +49,17 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
         Ok((value, used)) if used == bytes.len() => Ok(value),
         Ok((_, used)) => Err(mismatch(&format!("{} bytes are left over", bytes.len() - used))),
         Err(DecodeError::UnexpectedEnd { .. }) => Err(mismatch("the bytes end too early")),
+        Err(DecodeError::Serde(_)) => Err(not_positional()),
         Err(DecodeError::OtherString(reason)) => Err(mismatch(&reason)),
         Err(error) => Err(mismatch(&error.to_string())),
     }
+}
+
+#[cold]
+fn not_positional() -> Error {
+    let text = "a type needs a format that describes itself; remove serde's flatten, untagged or \
+                tag from it, and give each list its length";
+    Error::new(ErrorKind::Encoding, text)
 }
 
 #[cold]
@@ -98,6 +110,24 @@ mod tests {
         let expected = b"\x01\x02\x01\x02\0\0\0\0\0\0\0hi\x02\0\0\0\xff\0";
         assert_eq!(encoded(&(0x0201u16, Some("hi"), Tree::Pair(-1, None)))[..], expected[..]);
         assert_eq!(encoded(&vec![1u8, 2]), encoded(&crate::Bytes::from(vec![1, 2])));
+    }
+
+    #[test]
+    fn type_that_cannot_be_positional_is_refused_with_the_cure() {
+        #[derive(Serialize, Deserialize)]
+        struct Flat {
+            #[serde(flatten)]
+            rest: BTreeMap<String, u8>,
+        }
+        #[derive(Deserialize)]
+        #[serde(untagged)]
+        enum Untagged {
+            Only,
+        }
+        let error = encode(&Flat { rest: BTreeMap::new() }, &mut Payload::default()).unwrap_err();
+        for text in [error.to_string(), refusal::<Untagged>(&[])] {
+            assert!(text.contains("remove serde's flatten, untagged"), "{text}");
+        }
     }
 
     #[test]
