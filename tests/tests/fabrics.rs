@@ -19,7 +19,7 @@ fn leave_out(what: &str) {
     let mut said = SAID.lock().unwrap();
     if !said.iter().any(|earlier| earlier == what) {
         said.push(what.to_owned());
-        writeln!(std::io::stderr(), "left out: {what}").unwrap();
+        let _ = writeln!(std::io::stderr(), "left out: {what}");
     }
 }
 
