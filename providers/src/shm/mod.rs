@@ -276,7 +276,7 @@ impl Provider for Shm {
         while let Some(id) = self.unflushed.pop() {
             let Some(conn) = self.conns.get_mut(id) else { continue };
             conn.unflushed = false;
-            if conn.rings.as_ref().is_some_and(|rings| rings.writer.must_ring()) {
+            if conn.rings.as_mut().is_some_and(|rings| rings.writer.flush()) {
                 ring(&conn.socket);
             }
             self.warm(id, now);

@@ -77,17 +77,18 @@ fn check<const SLOTS: usize>(lengths: &'static [usize]) {
         let (mut writer, mut reader) = (Writer::new(memory.clone()), Reader::new(memory));
         let ((ring_reader, reader_bell), (ring_writer, writer_bell)) = (channel(), channel());
         let thread = loom::thread::spawn(move || {
+            let flush =
+                |writer: &mut Writer<_>| writer.flush().then(|| ring_reader.send(()).unwrap());
             for (index, len) in lengths.iter().enumerate() {
                 let frame = frame(index, *len);
                 while !writer.push(&frame[..1], &frame[1..]) {
+                    flush(&mut writer);
                     if writer.sleep() {
                         writer_bell.recv().unwrap();
                     }
                 }
-                if writer.must_ring() {
-                    ring_reader.send(()).unwrap();
-                }
             }
+            flush(&mut writer);
             (writer_bell, ring_reader)
         });
         for (index, expected) in lengths.iter().enumerate() {
@@ -120,4 +121,9 @@ fn short_frames_arrive_whole_through_a_reused_slot_and_no_doorbell_is_lost() {
 #[test]
 fn long_frames_wrap_around_without_a_race_and_no_doorbell_is_lost() {
     check::<2>(&[100, 120]);
+}
+
+#[test]
+fn group_is_seen_whole_and_in_order() {
+    check::<2>(&[1, 2, 3]);
 }

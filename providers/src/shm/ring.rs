@@ -5,6 +5,10 @@
 //! in a ring of bytes. The reader reports what it has consumed only now and then, and the writer
 //! looks only when it runs out of room.
 //!
+//! Frames are published in groups. The reader polls the first free slot, and a write to a polled
+//! line stalls the writer for a trip between the cores. So that slot is written last, once for the
+//! group, and says how many follow it; both sides fetch the other lines ahead of their use.
+//!
 //! The other side may write anything at any time. Each side therefore keeps its own positions,
 //! and nothing that it reads from the memory is used as an index.
 
@@ -14,6 +18,11 @@ use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
 pub(super) const SLOT_WORDS: usize = 8;
 /// The longest frame that lies in its slot.
 pub(super) const INLINE: usize = (SLOT_WORDS - 1) * 8;
+
+/// The most frames in a group. A longer burst is published as it goes, so both sides can work.
+const GROUP: u64 = 16;
+/// How many slots ahead the writer fetches.
+const WRITE_AHEAD: u64 = 6;
 
 /// The words that the two sides share beside the slots.
 #[derive(Clone, Copy)]
@@ -46,6 +55,8 @@ pub(crate) trait Memory {
     fn slot(&self, index: usize) -> &[Self::Word; SLOT_WORDS];
     fn write(&self, offset: usize, from: &[u8]);
     fn read(&self, offset: usize, into: &mut [u8]);
+    /// A hint that this slot is about to be read, or written.
+    fn prefetch(&self, _index: usize, _to_write: bool) {}
 }
 
 /// A count of slots and of bytes since the ring began.
@@ -59,7 +70,17 @@ impl Position {
     fn sequence(self) -> u64 {
         (self.slots + 1) & u64::from(u32::MAX)
     }
+
+    /// The index of the slot that is `ahead` of this position.
+    fn index<M: Memory>(self, ahead: u64) -> usize {
+        ((self.slots + ahead) % M::SLOTS) as usize
+    }
 }
+
+/// A slot's first word is the sequence number, the frames that follow in its group, and the length.
+const SEQUENCE_SHIFT: u32 = 32;
+const FOLLOWERS_SHIFT: u32 = 24;
+const LEN_MASK: u64 = (1 << FOLLOWERS_SHIFT) - 1;
 
 /// Where `len` bytes at `position` begin, and how many lie before the ring wraps.
 fn wrap<M: Memory>(position: u64, len: usize) -> (usize, usize) {
@@ -87,14 +108,25 @@ pub(crate) struct Writer<M> {
     consumed: Position,
     /// The ring bytes that the last refused frame needed.
     wanted: u64,
+    /// Where the unpublished group begins, and its first slot.
+    published: Position,
+    held: (u64, [u8; INLINE]),
 }
 
 impl<M: Memory> Writer<M> {
     pub fn new(memory: M) -> Self {
-        Self { memory, written: Position::default(), consumed: Position::default(), wanted: 0 }
+        let start = Position::default();
+        Self {
+            memory,
+            written: start,
+            consumed: start,
+            wanted: 0,
+            published: start,
+            held: (0, [0; INLINE]),
+        }
     }
 
-    /// Writes a frame of at most `MAX_FRAME` bytes, if there is room.
+    /// Writes a frame of at most `MAX_FRAME` bytes, if there is room. It may wait for `flush`.
     #[inline]
     pub fn push(&mut self, head: &[u8], body: &[u8]) -> bool {
         let len = head.len() + body.len();
@@ -102,23 +134,47 @@ impl<M: Memory> Writer<M> {
         if !self.fits() && !self.has_room() {
             return false;
         }
-        let [first, rest @ ..] = self.memory.slot((self.written.slots % M::SLOTS) as usize);
+        let (first, mut line) =
+            (self.written.sequence() << SEQUENCE_SHIFT | len as u64, [0; INLINE]);
         if len > INLINE {
             self.copy_in(self.written.bytes, head);
             self.copy_in(self.written.bytes + head.len() as u64, body);
         } else {
-            let mut line = [0; INLINE];
             line[..head.len()].copy_from_slice(head);
             line[head.len()..len].copy_from_slice(body);
-            for (word, bytes) in rest.iter().zip(line.as_chunks().0) {
-                word.store(u64::from_le_bytes(*bytes), Relaxed);
-            }
         }
-        // Pairs with the acquire in `Reader::peek`.
-        first.store(self.written.sequence() << 32 | len as u64, Release);
+        if self.written.slots == self.published.slots {
+            self.held = (first, line);
+        } else {
+            self.store(self.written, first, &line);
+        }
+        self.memory.prefetch(self.written.index::<M>(WRITE_AHEAD), true);
         self.written.slots += 1;
         self.written.bytes += self.wanted;
+        if self.written.slots - self.published.slots >= GROUP
+            || 8 * (self.written.bytes - self.published.bytes) >= M::BYTES
+        {
+            self.publish();
+        }
         true
+    }
+
+    #[inline]
+    fn store(&self, at: Position, first: u64, line: &[u8; INLINE]) {
+        let slot = self.memory.slot(at.index::<M>(0));
+        for (word, bytes) in slot[1..].iter().zip(line.as_chunks().0) {
+            word.store(u64::from_le_bytes(*bytes), Relaxed);
+        }
+        // Pairs with the acquire in `Reader::peek`.
+        slot[0].store(first, Release);
+    }
+
+    #[inline]
+    fn publish(&mut self) {
+        if let Some(followers) = (self.written.slots - self.published.slots).checked_sub(1) {
+            self.store(self.published, self.held.0 | followers << FOLLOWERS_SHIFT, &self.held.1);
+            self.published = self.written;
+        }
     }
 
     fn copy_in(&self, position: u64, bytes: &[u8]) {
@@ -141,9 +197,10 @@ impl<M: Memory> Writer<M> {
         self.fits()
     }
 
-    /// After pushing: whether the reader must be rung.
+    /// Publishes what was pushed. Returns whether the reader must be rung.
     #[inline]
-    pub fn must_ring(&self) -> bool {
+    pub fn flush(&mut self) -> bool {
+        self.publish();
         must_ring(&self.memory, Control::ReaderAsleep)
     }
 
@@ -167,15 +224,21 @@ impl<M: Memory> Reader<M> {
 
     #[inline]
     fn slot(&self) -> &[M::Word; SLOT_WORDS] {
-        self.memory.slot((self.consumed.slots % M::SLOTS) as usize)
+        self.memory.slot(self.consumed.index::<M>(0))
     }
 
     /// The length that the next frame claims, if there is one. Check it against `MAX_FRAME`.
     #[inline]
     pub fn peek(&self) -> Option<usize> {
-        // Pairs with the release in `Writer::push`.
+        // Pairs with the release in `Writer::store`.
         let first = self.slot()[0].load(Acquire);
-        (first >> 32 == self.consumed.sequence()).then_some(first as u32 as usize)
+        if first >> SEQUENCE_SHIFT != self.consumed.sequence() {
+            return None;
+        }
+        for ahead in 1..=(first >> FOLLOWERS_SHIFT) % GROUP {
+            self.memory.prefetch(self.consumed.index::<M>(ahead), false);
+        }
+        Some((first & LEN_MASK) as usize)
     }
 
     /// A copy of the slot's bytes, which begin with the next frame if that is at most `INLINE` long.
