@@ -165,7 +165,7 @@ impl<W: Word> RemoteWord<W> {
     /// Sets it.
     pub fn store(&self, value: W) -> Operation<()> {
         let work = self.work(AtomicOp::Swap, value, W::default());
-        self.route.operation(work, Finish::Plain(|_, _| Ok(()), ""))
+        self.route.operation(work, Finish::Plain(|_| Ok(())))
     }
 
     /// Sets it, and yields what it was.
@@ -199,11 +199,11 @@ impl<W: Word> RemoteWord<W> {
     }
 
     fn fetch(&self, op: AtomicOp, operand: W, comparand: W) -> Operation<W> {
-        let finish = |outcome, _| match outcome {
+        let finish = |outcome| match outcome {
             Outcome::Value(value) => Ok(W::truncate(value)),
             _ => Err(Error::other("an atomic ended without a value")),
         };
-        self.route.operation(self.work(op, operand, comparand), Finish::Plain(finish, ""))
+        self.route.operation(self.work(op, operand, comparand), Finish::Plain(finish))
     }
 
     /// The owner checks the offset, as it must anyway.

@@ -124,7 +124,16 @@ impl Facts {
 
     pub fn trace(self, method: Method, reason: &str) {
         let Self { direction, len, local, remote, .. } = self;
-        tracing::debug!(?direction, len, ?local, ?remote, ?method, reason, "planned a transfer");
+        petasos_na::log!(
+            debug,
+            ?direction,
+            len,
+            ?local,
+            ?remote,
+            ?method,
+            reason,
+            "planned a transfer"
+        );
     }
 }
 

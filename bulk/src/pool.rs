@@ -87,13 +87,13 @@ impl Pool {
         const WHAT: &str = "no buffer of the pool came free; make the pool larger, or hold fewer";
         let pool = self.clone();
         let work = Work::Signalled(WHAT, Box::new(move |signal| pool.serve(signal)));
-        let finish = |outcome, _| match outcome {
+        let finish = |outcome| match outcome {
             Outcome::Item(item) => {
                 item.downcast().map(|buffer| *buffer).map_err(|_| Error::other(WHAT))
             }
             _ => Err(Error::other(WHAT)),
         };
-        self.0.node.clone().operation(work, Finish::Plain(finish, ""))
+        self.0.node.clone().operation(work, Finish::Plain(finish))
     }
 
     /// Takes a buffer if there is one.

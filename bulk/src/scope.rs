@@ -18,7 +18,7 @@ impl Drop for Scope {
     fn drop(&mut self) {
         // Borrowed memory is only lent where the engine can force the loan to end, so this wait
         // ends. It fails only in a forked child, where no engine runs that could touch the memory.
-        let reclaim = self.0.take().map(|it| it.reclaim(Finish::Plain(|_, _| Ok(()), "")));
+        let reclaim = self.0.take().map(|it| it.reclaim(Finish::Plain(|_| Ok(()))));
         let _ = reclaim.map(|reclaim| reclaim.timeout(Duration::MAX).wait());
     }
 }

@@ -6,12 +6,14 @@ use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use petasos_na::engine::{Parent, Payload};
+use petasos_na::engine::{Parent, Payload, Reply};
+use petasos_na::log;
 use petasos_na::provider::{ErrorExt, Time};
 use serde::Serialize;
 
 use crate::registry::Entry;
 use crate::rpc::{APPLICATION_ERROR, OK};
+use crate::stats::Sampler;
 use crate::{EngineHandle, Error, ErrorKind, Result, codec};
 
 /// A call during its dispatch. Most are answered then, and never need an [`Answer`].
@@ -20,44 +22,63 @@ pub(crate) struct Serving<'a> {
     pub entry: &'a Arc<Entry>,
     pub parent: Parent,
     pub one_way: bool,
-    pub started: Time,
-    /// When it was answered. The next call of the batch starts from this reading of the clock.
-    pub ended: Option<Time>,
+    /// `None` if this call is not among those that are timed.
+    pub started: Option<Time>,
+    pub sampler: &'a mut Sampler,
+    pub replies: &'a mut Vec<Reply>,
 }
 
 impl Serving<'_> {
     /// Answers with what the handler returned, or with why it returned nothing.
     #[inline]
-    pub fn answer<R: Serialize, E: Serialize>(&mut self, result: Result<Result<R, E>>) {
-        let succeeded = matches!(result, Ok(Ok(_)));
-        let mut reply = Payload::from_slice(&[if succeeded { OK } else { APPLICATION_ERROR }]);
-        let encoded = contain(|| {
-            let encoded = match &result? {
-                _ if self.one_way => Ok(()),
-                Ok(value) => codec::encode(value, &mut reply),
-                Err(error) => codec::encode(error, &mut reply),
-            };
-            encoded.map_err(|error| error.context("cannot encode the reply").mark_as_run())
-        });
-        if let Err(error) = &encoded {
-            tracing::debug!(rpc = self.entry.name, %error, "a call failed");
-        }
-        let node = &self.engine.0.node;
-        let ended = *self.ended.insert(node.now());
-        self.entry.tally.record(ended - self.started, succeeded && encoded.is_ok());
-        node.answer(self.parent, encoded.map(|()| &mut reply));
+    pub fn answer<R: Serialize, E: Serialize>(&mut self, result: Outcome<R, E>, buffer: Payload) {
+        let (reply, succeeded) = encode(self.entry, result, self.one_way, buffer);
+        let time = self.started.map(|started| self.engine.0.node.now() - started);
+        self.sampler.record(&self.entry.tally, time, succeeded);
+        self.replies.push(Reply::new(self.parent, reply));
+    }
+
+    /// Answers for a handler that returned nothing.
+    #[cold]
+    pub fn fail(&mut self, error: Error) {
+        self.answer::<(), ()>(Err(error), Payload::default());
     }
 
     /// Takes on the duty to answer later.
     pub fn defer(&self) -> Answer {
         let Self { engine, entry, parent, one_way, started, .. } = *self;
-        Answer {
-            engine: engine.clone(),
-            entry: entry.clone(),
-            parent,
-            one_way,
-            started,
-            sent: false,
+        let started = started.unwrap_or_else(|| engine.0.node.now());
+        let (engine, entry) = (engine.clone(), entry.clone());
+        Answer { engine, entry, parent, one_way, started, sent: false }
+    }
+}
+
+/// What a handler returned, or why it returned nothing.
+type Outcome<R, E> = Result<Result<R, E>>;
+
+/// Makes the reply in an empty `buffer`, and says whether the call succeeded.
+#[inline(always)]
+fn encode<R: Serialize, E: Serialize>(
+    entry: &Entry,
+    result: Outcome<R, E>,
+    one_way: bool,
+    mut buffer: Payload,
+) -> (Result<Payload>, bool) {
+    let succeeded = matches!(result, Ok(Ok(_)));
+    buffer.push(if succeeded { OK } else { APPLICATION_ERROR });
+    let encoded = contain(|| {
+        let encoded = match &result? {
+            _ if one_way => Ok(()),
+            Ok(value) => codec::encode(value, &mut buffer),
+            Err(error) => codec::encode(error, &mut buffer),
+        };
+        encoded.map_err(|error| error.context("cannot encode the reply").mark_as_run())
+    });
+    match encoded {
+        Ok(()) => (Ok(buffer), succeeded),
+        Err(error) => {
+            log!(debug, rpc = entry.name, %error, "a call failed");
+            (Err(error), false)
         }
     }
 }
@@ -73,10 +94,13 @@ pub(crate) struct Answer {
 }
 
 impl Answer {
-    pub fn send<R: Serialize, E: Serialize>(&mut self, result: Result<Result<R, E>>) {
+    pub fn send<R: Serialize, E: Serialize>(&mut self, result: Outcome<R, E>) {
         if !std::mem::replace(&mut self.sent, true) {
-            let Self { ref engine, ref entry, parent, one_way, started, .. } = *self;
-            Serving { engine, entry, parent, one_way, started, ended: None }.answer(result);
+            let node = &self.engine.0.node;
+            let (reply, succeeded) =
+                encode(&self.entry, result, self.one_way, Payload::from_slice(&[]));
+            self.entry.tally.record(node.now() - self.started, 1, succeeded);
+            node.answer(Reply::new(self.parent, reply));
         }
     }
 }

@@ -1,9 +1,9 @@
 //! Handing requests to their handlers, and events to their observers.
 
 use std::sync::Arc;
+use std::vec::Drain;
 
-use petasos_na::engine::{PeerChange, Request, Service, Target};
-use petasos_na::provider::Time;
+use petasos_na::engine::{PeerChange, Reply, Request, Service, Target};
 use zerocopy::FromBytes;
 
 use crate::answer::Serving;
@@ -12,72 +12,93 @@ use crate::rpc::Header;
 use crate::{EngineHandle, Error, ErrorKind, Peer, PeerEvent, Result, lock};
 
 /// The engine holds this until it closes.
-pub(crate) struct Dispatcher(pub EngineHandle);
+pub(crate) struct Dispatcher {
+    engine: EngineHandle,
+    /// The RPC of the last request, which is mostly that of the next.
+    last: Option<Arc<Entry>>,
+}
+
+#[inline]
+fn header(request: &Request) -> Option<Header> {
+    Header::read_from_prefix(&request.payload).ok().map(|(header, _)| header)
+}
 
 impl Dispatcher {
-    /// Finds the handler for a request. `known` is the one for the request before it.
+    pub fn new(engine: EngineHandle) -> Self {
+        Self { engine, last: None }
+    }
+
     #[inline]
-    fn find<'a>(
+    fn find(&mut self, request: &Request) -> Result<Arc<Entry>> {
+        let short = || Error::new(ErrorKind::Protocol, "protocol error: a request has no header");
+        let header = header(request).ok_or_else(short)?;
+        match self.last.take() {
+            Some(entry) if entry.header == header && !entry.is_retired() => Ok(entry),
+            _ => self.engine.attached(|attached| attached.registry.find(header)),
+        }
+    }
+
+    /// Starts the requests at the front that are for `entry`; none if it has just been retired.
+    #[inline]
+    fn start(
         &self,
-        request: &Request,
-        known: &'a mut Option<Arc<Entry>>,
-    ) -> Result<&'a Arc<Entry>> {
-        let short = |_| Error::new(ErrorKind::Protocol, "protocol error: a request has no header");
-        let (header, _) = Header::read_from_prefix(&request.payload).map_err(short)?;
-        let entry = match known.take() {
-            Some(entry) if entry.header == header => entry,
-            _ => self.0.attached(|attached| attached.registry.find(header))?,
-        };
-        Ok(known.insert(entry))
+        entry: &Arc<Entry>,
+        requests: &mut Drain<'_, Request>,
+        replies: &mut Vec<Reply>,
+    ) {
+        let (engine, node) = (&self.engine, &self.engine.0.node);
+        entry.with_handler(|handler, sampler| {
+            while requests.as_slice().first().and_then(header) == Some(entry.header)
+                && let Some(request) = requests.next()
+            {
+                let parent = node.parent(&request);
+                if node.has_passed(parent.deadline()) {
+                    let text = "the deadline passed before its turn came";
+                    replies.push(Reply::new(parent, Err(Error::new(ErrorKind::TimedOut, text))));
+                    continue;
+                }
+                let (one_way, started) = (request.one_way, sampler.is_due().then(|| node.now()));
+                let mut serving =
+                    Serving { engine, entry, parent, one_way, started, sampler, replies };
+                handler(&mut serving, request);
+            }
+        });
     }
 }
 
 impl Service for Dispatcher {
-    fn serve(&self, mut now: Time, requests: &mut Vec<Request>) {
-        let (engine, node, mut known) = (&self.0, &self.0.0.node, None);
-        for request in requests.drain(..) {
-            let parent = node.parent(&request);
-            match self.find(&request, &mut known) {
-                Ok(_) if parent.deadline() <= now => {
-                    let error =
-                        Error::new(ErrorKind::TimedOut, "the deadline passed before its turn came");
-                    node.answer(parent, Err(error));
-                }
+    fn serve(&mut self, requests: &mut Vec<Request>, replies: &mut Vec<Reply>) {
+        let mut requests = requests.drain(..);
+        while let Some(request) = requests.as_slice().first() {
+            match self.find(request) {
                 Ok(entry) => {
-                    let mut serving = Serving {
-                        engine,
-                        entry,
-                        parent,
-                        one_way: request.one_way,
-                        started: now,
-                        ended: None,
-                    };
-                    (entry.handler)(&mut serving, request);
-                    now = serving.ended.unwrap_or_else(|| node.now());
+                    self.start(&entry, &mut requests, replies);
+                    self.last = Some(entry);
                 }
-                Err(error) => node.answer(parent, Err(error)),
+                Err(error) => {
+                    replies.push(Reply::new(self.engine.0.node.parent(request), Err(error)));
+                    requests.next();
+                }
             }
         }
     }
 
-    fn peer_changed(&self, PeerChange { peer: info, error }: PeerChange) {
+    fn peer_changed(&mut self, PeerChange { peer: info, error }: PeerChange) {
         let event = match error {
             None => {
-                PeerEvent::Connected { peer: Peer::new(self.0.clone(), Target::link(&info)), info }
+                let peer = Peer::new(self.engine.clone(), Target::link(&info));
+                PeerEvent::Connected { peer, info }
             }
             Some(cause) => PeerEvent::Disconnected { info, cause },
         };
-        for observer in
-            self.0.attached(|attached| Ok(attached.observers.clone())).unwrap_or_default()
-        {
-            observer(event.clone());
-        }
+        let observers = self.engine.attached(|attached| Ok(attached.observers.clone()));
+        observers.unwrap_or_default().iter().for_each(|observer| observer(event.clone()));
     }
 }
 
 impl Drop for Dispatcher {
     fn drop(&mut self) {
-        let attached = lock(&self.0.0.attached).take();
+        let attached = lock(&self.engine.0.attached).take();
         drop(attached);
     }
 }

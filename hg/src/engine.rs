@@ -91,7 +91,7 @@ impl Engine {
             shutting_down: AtomicBool::new(false),
         };
         let mut engine = Self { handle: EngineHandle(Arc::new(shared)), background: None };
-        node.set_service(Arc::new(Dispatcher(engine.handle())))?;
+        node.set_service(Box::new(Dispatcher::new(engine.handle())))?;
         engine.background = background.then(|| node.start_background()).transpose()?;
         Ok(engine)
     }
@@ -207,7 +207,7 @@ impl EngineHandle {
     }
 
     pub(crate) fn wait_until(&self, work: Work) -> Operation<()> {
-        self.0.node.clone().operation(work, Finish::Plain(|_, _| Ok(()), ""))
+        self.0.node.clone().operation(work, Finish::Plain(|_| Ok(())))
     }
 
     /// Runs `change` under a lock. It must neither run nor drop the program's code.

@@ -1,11 +1,12 @@
 //! Registering handlers, and how each kind is run.
 
 use std::future::{Future, poll_fn};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::{Pin, pin};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use petasos_na::engine::{Parent, Request, World};
+use petasos_na::engine::{Parent, Payload, Request, World};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tracing::Span;
@@ -13,8 +14,7 @@ use tracing::Span;
 use crate::answer::{Serving, contain};
 use crate::registry::{Entry, Handler};
 use crate::rpc::Header;
-use crate::stats::Tally;
-use crate::{Call, EngineHandle, Responder, Result, Rpc, codec, lock};
+use crate::{Call, EngineHandle, PeerInfo, Responder, Result, Rpc, codec};
 
 impl EngineHandle {
     /// Serves `rpc` with an async handler, which is cloned for each call.
@@ -38,23 +38,16 @@ impl EngineHandle {
         F: FnOnce(Call, A) -> Fut + Clone + Send + 'static,
         Fut: Future<Output = Result<R, E>> + Send + 'static,
     {
-        // Only the thread that dispatches takes this lock; it is there because `F` is not `Sync`.
-        let shared = Mutex::new((handler, None));
+        let mut slot = None;
         self.add(
             rpc,
-            Box::new(move |serving, request| {
-                let (handler, slot) = &mut *lock(&shared);
-                match &serving.engine.0.spawner {
-                    None => run_inline(serving, request, handler, slot),
-                    Some(spawn) => {
-                        let task = contain(|| Ok(task_for(serving, request, handler.clone())));
-                        match task {
-                            // If this panics or drops the task, the task's answer goes out as an error.
-                            Ok(task) => drop(contain(|| Ok(spawn(Box::pin(task))))),
-                            Err(error) => serving.answer::<R, E>(Err(error)),
-                        }
-                    }
-                }
+            Box::new(move |serving, request| match &serving.engine.0.spawner {
+                None => run_inline(serving, request, &handler, &mut slot),
+                Some(spawn) => match contain(|| Ok(task_for(serving, request, handler.clone()))) {
+                    // If this panics or drops the task, the task's answer goes out as an error.
+                    Ok(task) => _ = catch_unwind(AssertUnwindSafe(|| spawn(Box::pin(task)))),
+                    Err(error) => serving.fail(error),
+                },
             }),
         )
     }
@@ -72,15 +65,17 @@ impl EngineHandle {
             (self.attached(|attached| attached.workers.start())?, Arc::new(handler));
         self.add(
             rpc,
-            Box::new(move |serving, request| {
-                let (mut answer, handler, span) =
-                    (serving.defer(), handler.clone(), span(serving, &request));
-                let (call, hold) =
-                    (call(serving, &request), serving.engine.0.node.world().map(World::hold));
+            Box::new(move |serving, Request { peer, mut payload, .. }| {
+                let (mut answer, handler) = (serving.defer(), handler.clone());
+                let (span, call) = begin(serving, peer);
+                let hold = serving.engine.0.node.world().map(World::hold);
                 // A job that no worker takes is dropped, which answers it.
                 let _ = workers.send(Box::new(move || {
                     let (_hold, _entered, parent) = (hold, span.enter(), call.parent);
-                    let run = || call.check().and_then(|()| Ok(handler(call, arguments(request)?)));
+                    let run = || {
+                        call.check()?;
+                        Ok(handler(call, arguments(&mut payload)?))
+                    };
                     answer.send(parent.enter_blocking(|| contain(run)));
                 }));
             }),
@@ -98,14 +93,16 @@ impl EngineHandle {
     {
         self.add(
             rpc,
-            Box::new(move |serving, request| {
-                let (call, _entered) = (call(serving, &request), span(serving, &request).entered());
-                call.parent.enter_async(|| match contain(|| arguments(request)) {
+            Box::new(move |serving, Request { peer, mut payload, .. }| {
+                let (span, call) = begin(serving, peer);
+                let _entered = span.enter();
+                call.parent.enter_async(|| match contain(|| arguments(&mut payload)) {
                     // If it panics, the responder is dropped and answers.
                     Ok(args) => {
-                        drop(contain(|| Ok(handler(call, args, Responder::new(serving.defer())))))
+                        let responder = Responder::new(serving.defer());
+                        let _ = catch_unwind(AssertUnwindSafe(|| handler(call, args, responder)));
                     }
-                    Err(error) => serving.answer::<R, E>(Err(error)),
+                    Err(error) => serving.fail(error),
                 });
             }),
         )
@@ -113,34 +110,28 @@ impl EngineHandle {
 
     /// Stops serving `rpc`. Calls that the engine has already taken up still run.
     pub fn unregister<A, R, E>(&self, rpc: Rpc<A, R, E>) -> Result<()> {
-        self.attached(|attached| attached.registry.remove(rpc.name(), rpc.header())).map(drop)
+        self.attached(|attached| attached.registry.remove(rpc.name(), rpc.header()))?.retire();
+        Ok(())
     }
 
     fn add<A, R, E>(&self, rpc: Rpc<A, R, E>, handler: Handler) -> Result<()> {
-        let entry = Arc::new(Entry {
-            name: rpc.name(),
-            header: rpc.header(),
-            tally: Tally::new(),
-            handler,
-        });
+        let entry = Entry::new(rpc.name(), rpc.header(), handler);
         self.attached(|attached| attached.registry.insert(&entry))
     }
 }
 
-#[inline]
-fn span(serving: &Serving<'_>, request: &Request) -> Span {
-    tracing::debug_span!("call", rpc = serving.entry.name, peer = %request.peer)
+#[inline(always)]
+fn begin(serving: &Serving<'_>, caller: Arc<PeerInfo>) -> (Span, Call) {
+    let span = tracing::debug_span!("call", rpc = serving.entry.name, peer = %caller);
+    (span, Call { engine: serving.engine.clone(), caller, parent: serving.parent })
 }
 
-#[inline]
-fn call(serving: &Serving<'_>, request: &Request) -> Call {
-    Call { engine: serving.engine.clone(), caller: request.peer.clone(), parent: serving.parent }
-}
-
-#[inline]
-fn arguments<A: DeserializeOwned>(request: Request) -> Result<A> {
-    let bytes = request.payload.get(size_of::<Header>()..).unwrap_or_default();
-    codec::decode(bytes).map_err(|error| error.context("the peer cannot decode the arguments"))
+/// Decodes a request, and leaves its buffer empty.
+#[inline(always)]
+fn arguments<A: DeserializeOwned>(request: &mut Payload) -> Result<A> {
+    let decoded = codec::decode(request.get(size_of::<Header>()..).unwrap_or_default());
+    request.reset();
+    decoded.map_err(|error| error.context("the peer cannot decode the arguments"))
 }
 
 /// Polls a handler's future as part of its call.
@@ -163,7 +154,7 @@ fn step<F: Future>(
 #[inline]
 fn run_inline<A, R, E, F, Fut>(
     serving: &mut Serving<'_>,
-    request: Request,
+    Request { peer, mut payload, .. }: Request,
     handler: &F,
     spare: &mut Option<Pin<Box<Option<Fut>>>>,
 ) where
@@ -173,13 +164,13 @@ fn run_inline<A, R, E, F, Fut>(
     F: FnOnce(Call, A) -> Fut + Clone,
     Fut: Future<Output = Result<R, E>> + Send + 'static,
 {
-    let (parent, span, call) = (serving.parent, span(serving, &request), call(serving, &request));
+    let (parent, (span, call)) = (serving.parent, begin(serving, peer));
     let mut slot = spare.take().unwrap_or_else(|| Box::pin(None));
     let first = {
         let _entered = span.enter();
         parent.enter_async(|| {
             contain(|| {
-                slot.set(Some(handler.clone()(call, arguments(request)?)));
+                slot.set(Some(handler.clone()(call, arguments(&mut payload)?)));
                 let poll = poll_slot(&mut slot, &mut Context::from_waker(Waker::noop()));
                 if poll.is_ready() {
                     slot.set(None);
@@ -190,7 +181,7 @@ fn run_inline<A, R, E, F, Fut>(
     };
     match first {
         Ok(Poll::Ready(result)) => {
-            serving.answer(Ok(result));
+            serving.answer(Ok(result), payload);
             *spare = Some(slot);
         }
         Ok(Poll::Pending) => {
@@ -202,7 +193,7 @@ fn run_inline<A, R, E, F, Fut>(
             });
             serving.engine.0.node.spawn(task);
         }
-        Err(error) => serving.answer::<R, E>(Err(error)),
+        Err(error) => serving.fail(error),
     }
 }
 
@@ -217,7 +208,7 @@ fn poll_slot<F: Future>(
 /// The whole of a call, for another executor.
 fn task_for<A, R, E, F, Fut>(
     serving: &Serving<'_>,
-    request: Request,
+    Request { peer, mut payload, .. }: Request,
     handler: F,
 ) -> impl Future<Output = ()> + Send + use<A, R, E, F, Fut>
 where
@@ -227,13 +218,12 @@ where
     F: FnOnce(Call, A) -> Fut + Send,
     Fut: Future<Output = Result<R, E>> + Send,
 {
-    let (mut answer, span, call) =
-        (serving.defer(), span(serving, &request), call(serving, &request));
+    let (mut answer, (span, call)) = (serving.defer(), begin(serving, peer));
     async move {
         let parent = call.parent;
         let mut future = pin!(async move {
             call.check()?;
-            let future = handler(call, arguments(request)?);
+            let future = handler(call, arguments(&mut payload)?);
             Ok(future.await)
         });
         poll_fn(|context| {

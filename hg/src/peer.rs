@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use petasos_bulk::{Route, carrying_inline};
-use petasos_na::engine::{Finish, Outcome, Payload, Target, Work};
+use petasos_na::engine::{Finish, Payload, Target, Work};
 use petasos_na::provider::ErrorExt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use zerocopy::IntoBytes;
 
 use crate::rpc::{APPLICATION_ERROR, OK};
-use crate::{CallError, EngineHandle, Error, ErrorKind, Operation, PeerInfo, Rpc, codec};
+use crate::{CallError, EngineHandle, Error, ErrorKind, Operation, PeerInfo, Result, Rpc, codec};
 
 /// Another engine. It is cheap to clone, and all clones share one link.
 ///
@@ -50,38 +50,35 @@ impl Peer {
     }
 
     /// Calls `rpc`. The arguments are encoded now, and the call runs at most once.
-    #[inline]
+    #[inline(always)]
     pub fn call<A, R, E>(&self, rpc: Rpc<A, R, E>, args: &A) -> Operation<R, CallError<E>>
     where
         A: Serialize,
         R: DeserializeOwned,
         E: DeserializeOwned,
     {
-        let work = self.request(rpc, args, false);
-        self.engine.0.node.clone().operation(work, Finish::Plain(decode_reply, rpc.name()))
+        let node = &self.engine.0.node;
+        match request(rpc, args) {
+            Ok(payload) => node.call(&self.target, rpc.name(), payload, decode_reply),
+            Err(error) => {
+                node.clone().operation(Work::Done(Err(error)), Finish::Reply(decode_reply, ""))
+            }
+        }
     }
 
     /// Calls `rpc` one way: the operation ends once the request has left, and nothing tells whether
     /// the handler ran. Once started it is sent even if it is dropped, or the engine is.
     pub fn notify<A: Serialize, R, E>(&self, rpc: Rpc<A, R, E>, args: &A) -> Operation<()> {
-        self.engine.wait_until(self.request(rpc, args, true))
+        let (target, name) = (self.target.clone(), rpc.name());
+        self.engine.wait_until(match request(rpc, args) {
+            Ok(payload) => Work::Call { target, name, one_way: true, payload },
+            Err(error) => Work::Done(Err(error)),
+        })
     }
 
     /// Who is at the other end, if a link is up now.
     pub fn info(&self) -> Option<Arc<PeerInfo>> {
         self.engine.0.node.peer_info(&self.target)
-    }
-
-    #[inline]
-    fn request<A: Serialize, R, E>(&self, rpc: Rpc<A, R, E>, args: &A, one_way: bool) -> Work {
-        let (name, mut payload) = (rpc.name(), Payload::from_slice(rpc.header().as_bytes()));
-        match carrying_inline(|| codec::encode(args, &mut payload)) {
-            Ok(()) => Work::Call { target: self.target.clone(), name, one_way, payload },
-            Err(error) => {
-                let what = format!("call \"{name}\" failed: cannot encode the arguments");
-                Work::Done(Err(error.context(what).with_fate(false)))
-            }
-        }
     }
 
     fn route(&self) -> Route {
@@ -90,24 +87,25 @@ impl Peer {
 }
 
 #[inline]
-fn decode_reply<R, E>(outcome: Outcome, name: &'static str) -> Result<R, CallError<E>>
+fn request<A: Serialize, R, E>(rpc: Rpc<A, R, E>, args: &A) -> Result<Payload> {
+    let mut payload = Payload::from_slice(rpc.header().as_bytes());
+    carrying_inline(|| codec::encode(args, &mut payload)).map_err(|error| {
+        let what = format!("call \"{}\" failed: cannot encode the arguments", rpc.name());
+        error.context(what).with_fate(false)
+    })?;
+    Ok(payload)
+}
+
+fn decode_reply<R, E>(reply: &[u8]) -> Result<Result<R, CallError<E>>>
 where
     R: DeserializeOwned,
     E: DeserializeOwned,
 {
-    let Outcome::Reply(reply, peer) = outcome else {
-        return Err(Error::other("a call ended without a reply").into());
-    };
-    let decoded = match reply.split_first() {
+    match reply.split_first() {
         Some((&OK, bytes)) => codec::decode(bytes).map(Ok),
         Some((&APPLICATION_ERROR, bytes)) => codec::decode(bytes).map(|it| Err(CallError::App(it))),
         _ => Err(Error::new(ErrorKind::Encoding, "it is neither a result nor an error")),
-    };
-    decoded.map_err(|error| {
-        error
-            .context(format_args!("call \"{name}\" to {peer} failed: cannot decode the reply"))
-            .with_fate(true)
-    })?
+    }
 }
 
 /// The methods by which a [`Peer`] or a [`Call`](crate::Call) reaches the memory behind a handle.

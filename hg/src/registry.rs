@@ -1,23 +1,60 @@
 //! The handlers of an engine, by RPC.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex, TryLockError};
 
 use petasos_na::engine::Request;
 
 use crate::answer::Serving;
 use crate::rpc::Header;
-use crate::stats::Tally;
-use crate::{Error, ErrorKind, Result, RpcStats};
+use crate::stats::{Sampler, Tally};
+use crate::{Error, ErrorKind, Result, RpcStats, lock};
 
 /// Starts a call. It must see that the call is answered, whatever happens.
-pub(crate) type Handler = Box<dyn Fn(&mut Serving<'_>, Request) + Send + Sync>;
+pub(crate) type Handler = Box<dyn FnMut(&mut Serving<'_>, Request) + Send>;
 
 pub(crate) struct Entry {
     pub name: &'static str,
     pub header: Header,
     pub tally: Tally,
-    pub handler: Handler,
+    /// Only the thread that dispatches waits for this lock. `None` once the RPC is retired.
+    handler: Mutex<Option<(Handler, Sampler)>>,
+    retired: AtomicBool,
+}
+
+impl Entry {
+    pub fn new(name: &'static str, header: Header, handler: Handler) -> Arc<Self> {
+        let handler = Mutex::new(Some((handler, Sampler::default())));
+        Arc::new(Self { name, header, tally: Tally::new(), handler, retired: false.into() })
+    }
+
+    #[inline]
+    pub fn with_handler(&self, run: impl FnOnce(&mut Handler, &mut Sampler)) {
+        if let Some((handler, sampler)) = &mut *lock(&self.handler) {
+            run(handler, sampler);
+        }
+        if self.is_retired() {
+            let _ = catch_unwind(AssertUnwindSafe(|| self.retire()));
+        }
+    }
+
+    #[inline]
+    pub fn is_retired(&self) -> bool {
+        self.retired.load(SeqCst)
+    }
+
+    /// Drops the handler: now, or if it is running, as soon as it returns.
+    pub fn retire(&self) {
+        self.retired.store(true, SeqCst);
+        let _dropped_after_the_lock = match self.handler.try_lock() {
+            Ok(mut handler) => handler.take(),
+            Err(TryLockError::Poisoned(handler)) => handler.into_inner().take(),
+            Err(TryLockError::WouldBlock) => None,
+        };
+    }
 }
 
 #[derive(Default)]

@@ -99,7 +99,7 @@ impl Sim {
             spin: Duration::ZERO,
             world: Some(self.world.clone()),
         })?;
-        sleeper.operation(Work::Sleep(duration), Finish::Plain(|_, _| Ok(()), "")).detach().wait()
+        sleeper.operation(Work::Sleep(duration), Finish::Plain(|_| Ok(()))).detach().wait()
     }
 
     /// How much virtual time has passed.

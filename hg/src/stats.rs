@@ -20,7 +20,8 @@ pub struct Stats {
 }
 
 /// What one handler has done. Times run from a call's dispatch to its answer; the percentiles are
-/// at most an eighth too high.
+/// at most an eighth too high. Counts are exact, but while a handler answers within a microsecond,
+/// its times are estimated from one call in 17.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct RpcStats {
@@ -46,7 +47,41 @@ pub struct RpcStats {
 const PRECISION: u32 = 3;
 const BUCKETS: usize = ((65 - PRECISION) << PRECISION) as usize;
 
+/// Reading the clock would be a large part of a call that is quicker than this.
+const QUICK: Duration = Duration::from_micros(1);
+const SKIPPED: u64 = 16;
+
+/// Picks the calls of one handler that are timed, of those that it answers at once.
+#[derive(Default)]
+pub(crate) struct Sampler {
+    /// How many calls lie between the last timed one and the next, and how many of them have passed.
+    gap: u64,
+    passed: u64,
+}
+
+impl Sampler {
+    #[inline]
+    pub fn is_due(&self) -> bool {
+        self.passed >= self.gap
+    }
+
+    /// Records a call, which has a time if it was due. That stands for the ones before it too.
+    #[inline]
+    pub fn record(&mut self, tally: &Tally, time: Option<Duration>, succeeded: bool) {
+        let Some(time) = time else {
+            self.passed += 1;
+            tally.untimed.store(tally.untimed.load(Relaxed) + 1, Relaxed);
+            return tally.count_error(succeeded);
+        };
+        tally.record(time, 1 + self.passed, succeeded);
+        *self = Self { gap: if time < QUICK { SKIPPED } else { 0 }, passed: 0 };
+    }
+}
+
 pub(crate) struct Tally {
+    timed: AtomicU64,
+    /// Only the sampler writes this.
+    untimed: AtomicU64,
     errors: AtomicU64,
     nanos: AtomicU64,
     buckets: [AtomicU64; BUCKETS],
@@ -66,14 +101,21 @@ fn ceiling(bucket: usize) -> u64 {
 
 impl Tally {
     pub fn new() -> Self {
-        Self { errors: 0.into(), nanos: 0.into(), buckets: [const { AtomicU64::new(0) }; BUCKETS] }
+        let [timed, untimed, errors, nanos] = Default::default();
+        Self { timed, untimed, errors, nanos, buckets: [const { AtomicU64::new(0) }; BUCKETS] }
+    }
+
+    /// Records one call, whose time stands for `weight`.
+    pub fn record(&self, time: Duration, weight: u64, succeeded: bool) {
+        let nanos = time.as_nanos() as u64;
+        self.timed.fetch_add(1, Relaxed);
+        self.buckets[bucket(nanos)].fetch_add(weight, Relaxed);
+        self.nanos.fetch_add(nanos.saturating_mul(weight), Relaxed);
+        self.count_error(succeeded);
     }
 
     #[inline]
-    pub fn record(&self, time: Duration, succeeded: bool) {
-        let nanos = time.as_nanos() as u64;
-        self.buckets[bucket(nanos)].fetch_add(1, Relaxed);
-        self.nanos.fetch_add(nanos, Relaxed);
+    fn count_error(&self, succeeded: bool) {
         if !succeeded {
             self.errors.fetch_add(1, Relaxed);
         }
@@ -81,9 +123,9 @@ impl Tally {
 
     pub fn snapshot(&self, name: &'static str, header: Header) -> RpcStats {
         let counts = self.buckets.each_ref().map(|count| count.load(Relaxed));
-        let calls: u64 = counts.iter().sum();
+        let weight: u64 = counts.iter().sum();
         let percentile = |percent: u64| {
-            let mut left = (calls * percent).div_ceil(100);
+            let mut left = (weight * percent).div_ceil(100);
             let reached = counts.iter().position(|count| {
                 left = left.saturating_sub(*count);
                 left == 0
@@ -94,9 +136,9 @@ impl Tally {
             name,
             service: header.service.get(),
             version: header.version.get(),
-            calls,
+            calls: self.timed.load(Relaxed) + self.untimed.load(Relaxed),
             errors: self.errors.load(Relaxed),
-            mean: Duration::from_nanos(self.nanos.load(Relaxed) / calls.max(1)),
+            mean: Duration::from_nanos(self.nanos.load(Relaxed) / weight.max(1)),
             p50: percentile(50),
             p99: percentile(99),
         }
@@ -116,10 +158,27 @@ mod tests {
     }
 
     #[test]
+    fn sampling_keeps_counts_exact_and_the_mean_close() {
+        let (tally, mut sampler, mut timed) = (Tally::new(), Sampler::default(), 0);
+        for call in 0..100_000u64 {
+            let slow = call.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(17).is_multiple_of(10);
+            let time = Duration::from_nanos(if slow { 9_100 } else { 100 });
+            timed += u32::from(sampler.is_due());
+            sampler.record(&tally, sampler.is_due().then_some(time), call % 4 != 0);
+        }
+        let stats = tally.snapshot("name", crate::Rpc::<(), ()>::new("name").header());
+        assert_eq!((stats.calls, stats.errors), (100_000, 25_000));
+        assert!(
+            timed < 10_000 && (850..1150).contains(&stats.mean.as_nanos()),
+            "{timed} {stats:?}"
+        );
+    }
+
+    #[test]
     fn percentiles_find_the_slow_tail() {
         let tally = Tally::new();
-        (0..98).for_each(|_| tally.record(Duration::from_nanos(1023), true));
-        (0..2).for_each(|_| tally.record(Duration::from_nanos(65_535), false));
+        (0..98).for_each(|_| tally.record(Duration::from_nanos(1023), 1, true));
+        (0..2).for_each(|_| tally.record(Duration::from_nanos(65_535), 1, false));
         let stats = tally.snapshot("name", crate::Rpc::<(), ()>::new("name").header());
         assert_eq!((stats.calls, stats.errors), (100, 2));
         assert_eq!(

@@ -7,6 +7,9 @@
 // Without the feature nothing can build an engine, so most of the crate goes unused.
 #![cfg_attr(not(feature = "unstable-provider"), allow(dead_code, unused_imports))]
 
+#[macro_use]
+mod log;
+
 mod access;
 mod addr;
 #[cfg(feature = "unstable-provider")]

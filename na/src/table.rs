@@ -1,6 +1,7 @@
 //! A slab whose ids carry a generation, so that a stale or forged id finds nothing.
 
 use std::fmt;
+use std::marker::PhantomData;
 use std::num::NonZeroU64;
 
 use slab::Slab;
@@ -46,47 +47,57 @@ macro_rules! id {
 pub(crate) use id;
 
 pub(crate) struct Table<I, T> {
-    slots: Slab<(I, T)>,
+    slots: Slab<(NonZeroU64, T)>,
     generation: NonZeroU64,
+    ids: PhantomData<I>,
 }
 
 impl<I, T> Default for Table<I, T> {
     fn default() -> Self {
-        Self { slots: Slab::new(), generation: NonZeroU64::MIN }
+        Self { slots: Slab::new(), generation: NonZeroU64::MIN, ids: PhantomData }
     }
 }
 
 impl<I: Id, T> Table<I, T> {
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, value: T) -> I {
         self.generation = self.generation.saturating_add(1);
-        let entry = self.slots.vacant_entry();
-        let id = I::from_raw(RawId { slot: entry.key() as u32, generation: self.generation });
-        entry.insert((id, value));
-        id
+        let slot = self.slots.insert((self.generation, value));
+        Self::id(slot, self.generation)
+    }
+
+    #[inline]
+    fn id(slot: usize, generation: NonZeroU64) -> I {
+        I::from_raw(RawId { slot: slot as u32, generation })
     }
 
     #[inline]
     pub fn get(&self, id: I) -> Option<&T> {
         let (found, value) = self.slots.get(id.raw().slot as usize)?;
-        (found.raw() == id.raw()).then_some(value)
+        (*found == id.raw().generation).then_some(value)
     }
 
     #[inline]
     pub fn get_mut(&mut self, id: I) -> Option<&mut T> {
         let (found, value) = self.slots.get_mut(id.raw().slot as usize)?;
-        (found.raw() == id.raw()).then_some(value)
+        (*found == id.raw().generation).then_some(value)
     }
 
     #[inline]
     pub fn remove(&mut self, id: I) -> Option<T> {
-        self.get(id)?;
+        self.remove_if(id, |_| true)
+    }
+
+    #[inline]
+    pub fn remove_if(&mut self, id: I, condition: impl FnOnce(&T) -> bool) -> Option<T> {
+        self.get(id).filter(|value| condition(value))?;
         Some(self.slots.remove(id.raw().slot as usize).1)
     }
 
     /// Whatever is in `slot` now. The caller needs another proof that it is the value meant.
     pub fn occupant(&self, slot: u32) -> Option<(I, &T)> {
-        self.slots.get(slot as usize).map(|(id, value)| (*id, value))
+        let (generation, value) = self.slots.get(slot as usize)?;
+        Some((Self::id(slot as usize, *generation), value))
     }
 
     pub fn len(&self) -> usize {
@@ -94,7 +105,7 @@ impl<I: Id, T> Table<I, T> {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (I, &T)> {
-        self.slots.iter().map(|(_, (id, value))| (*id, value))
+        self.slots.iter().map(|(slot, (generation, value))| (Self::id(slot, *generation), value))
     }
 
     pub fn ids(&self) -> Vec<I> {

@@ -27,6 +27,13 @@ impl Time {
         Self::read(ClockId::MonotonicCoarse)
     }
 
+    /// False if the coarse clock proves that `time` is still to come.
+    #[inline]
+    pub(crate) fn may_have_reached(time: Self) -> bool {
+        // A virtual machine's ticks can come late, so this allows for ten of them.
+        Self::coarse().plus_nanos(100_000_000) >= time
+    }
+
     #[inline]
     fn read(clock: ClockId) -> Self {
         let now = clock_gettime(clock);

@@ -49,7 +49,7 @@ impl Acceptor {
                     Err(error) => {
                         if !std::mem::replace(&mut self.failing, true) {
                             let error = Error::from(error);
-                            tracing::warn!(%error, "cannot accept connections for now");
+                            petasos_na::log!(warn, %error, "cannot accept connections for now");
                         }
                         self.listeners.iter().for_each(|listener| poller.remove(listener));
                         self.paused_until = Some(now + PAUSE);

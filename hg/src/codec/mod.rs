@@ -19,7 +19,7 @@ use self::guard::{Budget, Guarded};
 
 const FORMAT: Configuration<LittleEndian, Fixint> = bincode::config::legacy();
 
-struct Append<'a>(&'a mut Payload);
+struct Append<'a>(&'a mut Vec<u8>);
 
 impl Writer for Append<'_> {
     #[inline]

@@ -102,7 +102,7 @@ impl State {
     pub fn on_completed(&mut self, id: OpId, result: Result<()>) {
         let Some(&Piece { step: Step::Direct, len, ticket, .. }) = self.pieces.get(id) else {
             self.counters.stale_completions += 1;
-            return tracing::debug!(?id, "dropped a stale, repeated or unknown completion");
+            return log!(debug, ?id, "dropped a stale, repeated or unknown completion");
         };
         let unsupported = result.as_ref().is_err_and(|it| it.kind() == ErrorKind::Unsupported);
         if !self.resume_piece(id, if unsupported { Ok(()) } else { result }) {
@@ -123,7 +123,7 @@ impl State {
     }
 
     fn fall_back(&mut self, id: OpId) {
-        tracing::debug!(?id, "a piece cannot move one-sidedly, and goes in messages");
+        log!(debug, ?id, "a piece cannot move one-sidedly, and goes in messages");
         self.counters.fallbacks += 1;
         self.begin_messages(id);
     }

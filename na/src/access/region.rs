@@ -230,7 +230,7 @@ impl State {
         // Callers ask for write access only to writable memory, which an arena is.
         let result = unsafe { rma.register(what.1, what.2) };
         if let Err(error) = &result {
-            tracing::warn!(%error, "memory could not be registered, and goes in messages");
+            log!(warn, %error, "memory could not be registered, and goes in messages");
         }
         let registration = result.ok();
         known.push((what, registration));

@@ -2,98 +2,83 @@
 
 use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 use std::task::Waker;
 
+use super::mutex::{Guard, Mutex};
 use crate::state::{Life, State};
-
-pub(super) struct Lock {
-    mutex: Mutex<State>,
-    /// How many threads wait for the mutex. A spinning driver would otherwise starve them.
-    contenders: AtomicU32,
-}
-
-impl Lock {
-    pub fn new(state: State) -> Self {
-        Self { mutex: Mutex::new(state), contenders: AtomicU32::new(0) }
-    }
-
-    #[inline]
-    pub fn lock(&self) -> Locked<'_> {
-        Locked { lock: self, guard: Some(self.acquire()) }
-    }
-
-    #[inline]
-    fn acquire(&self) -> MutexGuard<'_, State> {
-        match self.mutex.try_lock() {
-            Ok(guard) => guard,
-            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-            Err(TryLockError::WouldBlock) => self.contend(),
-        }
-    }
-
-    #[cold]
-    fn contend(&self) -> MutexGuard<'_, State> {
-        self.contenders.fetch_add(1, Relaxed);
-        let guard = self.mutex.lock().unwrap_or_else(PoisonError::into_inner);
-        self.contenders.fetch_sub(1, Relaxed);
-        guard
-    }
-}
 
 /// The held lock. Releasing it does the chores, wakes a sleeper that has work, and drops garbage.
 pub(crate) struct Locked<'a> {
-    lock: &'a Lock,
+    lock: &'a Mutex<State>,
     /// `None` only inside this type's own methods.
-    guard: Option<MutexGuard<'a, State>>,
+    guard: Option<Guard<'a, State>>,
 }
 
-impl Locked<'_> {
+impl<'a> Locked<'a> {
+    #[inline]
+    pub(super) fn new(lock: &'a Mutex<State>) -> Self {
+        Self { lock, guard: Some(lock.lock()) }
+    }
+
     /// Runs `work` with the lock released.
     #[inline]
     pub fn unlocked(&mut self, work: impl FnOnce()) {
         self.release();
         work();
-        self.guard = Some(self.lock.acquire());
+        self.guard = Some(self.lock.lock());
     }
 
     /// The same for the sleeper itself, which has left nothing to do.
     pub fn unlocked_quietly(&mut self, sleep: impl FnOnce()) {
         self.guard = None;
         sleep();
-        self.guard = Some(self.lock.acquire());
+        self.guard = Some(self.lock.lock());
     }
 
-    /// Lets the threads that wait for the lock have it first.
+    /// Holds the lock again, after a panic that may have come while it was released.
+    pub fn relock(&mut self) {
+        self.guard.get_or_insert_with(|| self.lock.lock());
+    }
+
+    /// Lets the threads that wait for the lock have it first. A spinning driver would otherwise
+    /// starve them. Returns whether there were any.
     #[inline]
-    pub fn make_way(&mut self) {
-        let contenders = &self.lock.contenders;
-        if contenders.load(Relaxed) > 0 {
+    pub fn make_way(&mut self) -> bool {
+        let (lock, wanted) = (self.lock, self.lock.is_wanted());
+        if wanted {
             self.unlocked(|| {
                 // Bounded, so that a stream of contenders cannot starve the driver in turn.
-                for _ in (0..64).take_while(|_| contenders.load(Relaxed) > 0) {
+                for _ in (0..64).take_while(|_| lock.is_wanted()) {
                     std::thread::yield_now();
                 }
             });
         }
+        wanted
     }
 
     #[inline]
     fn release(&mut self) {
-        let Some(mut state) = self.guard.take() else { return };
-        state.do_chores();
-        let bell = state.sleeper_to_wake();
-        if bell.is_some() || !state.garbage.is_empty() || state.life == Life::Closed {
-            let garbage = std::mem::take(&mut state.garbage);
-            let wakers = last_wakers(&mut state);
-            drop(state);
-            bell.into_iter().for_each(|bell| bell.ring());
-            garbage.into_iter().for_each(|item| _ = catch_unwind(AssertUnwindSafe(|| drop(item))));
-            wakers.into_iter().for_each(Waker::wake);
+        if let Some(state) = self.guard.take()
+            && !(state.chores.is_empty()
+                && state.garbage.is_empty()
+                && !state.duty.has_sleeper()
+                && state.life != Life::Closed)
+        {
+            tidy_up(state);
         }
     }
+}
+
+#[inline(never)]
+fn tidy_up(mut state: Guard<'_, State>) {
+    state.do_chores();
+    let bell = state.sleeper_to_wake();
+    let garbage = std::mem::take(&mut state.garbage);
+    let wakers = last_wakers(&mut state);
+    drop(state);
+    bell.into_iter().for_each(|bell| bell.ring());
+    garbage.into_iter().for_each(|item| _ = catch_unwind(AssertUnwindSafe(|| drop(item))));
+    wakers.into_iter().for_each(Waker::wake);
 }
 
 /// A closed engine has no more rounds, so its completions are delivered here.

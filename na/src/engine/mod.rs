@@ -2,6 +2,7 @@
 
 mod exposure;
 mod locked;
+mod mutex;
 mod node;
 pub(crate) mod operation;
 mod post;
@@ -12,7 +13,7 @@ use std::sync::Arc;
 pub use self::exposure::Exposure;
 pub(crate) use self::locked::Locked;
 pub use self::node::{Node, Options};
-pub use self::operation::Finish;
+pub use self::operation::{Decoder, Finish};
 pub use self::post::{Remote, Signal, Work};
 pub use self::target::Target;
 pub use crate::access::{Action, Extent, Permission, Planner, Way};
@@ -28,12 +29,13 @@ use crate::time::Time;
 pub use crate::units::{Size, duration, size};
 
 /// What an engine hands its peers' calls to. It is called in the progress loop, outside the lock.
-pub trait Service: Send + Sync {
-    /// Takes every request out of `requests`. Each needs one [`Node::answer`], now or later.
-    fn serve(&self, now: Time, requests: &mut Vec<Request>);
+pub trait Service: Send {
+    /// Takes every request out of `requests`. Each needs one reply: in `replies`, or through
+    /// [`Node::answer`].
+    fn serve(&mut self, requests: &mut Vec<Request>, replies: &mut Vec<Reply>);
 
     /// A link came up or ended.
-    fn peer_changed(&self, change: PeerChange);
+    fn peer_changed(&mut self, change: PeerChange);
 }
 
 /// A call from a peer.
@@ -47,6 +49,21 @@ pub struct Request {
     pub one_way: bool,
     /// What it sent.
     pub payload: Payload,
+}
+
+/// The answer to a call.
+#[derive(Debug)]
+pub struct Reply {
+    pub(crate) id: ServedId,
+    pub(crate) result: crate::Result<Payload>,
+}
+
+impl Reply {
+    /// Answers `call` with these bytes, or fails it.
+    #[inline]
+    pub fn new(call: Parent, result: crate::Result<Payload>) -> Self {
+        Self { id: call.served, result }
+    }
 }
 
 /// A link that came up, or that ended with `error`.

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use super::locked::{Lock, Locked};
-use super::{Parent, Payload, Request, Service, World};
+use super::mutex::Mutex;
+use super::{Locked, Parent, Reply, Request, Service, World};
 use crate::addr::{Addr, Endpoint, addr_of, endpoints};
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits::Limits;
 use crate::memory::Arena;
 use crate::progress::fork::Birthplace;
-use crate::progress::{Bell, Duty};
+use crate::progress::{Bell, Duty, Pulse};
 use crate::provider::{Role, Route, Transports};
 use crate::state::{Counters, Life, Port, State, closed};
 use crate::time::Time;
@@ -36,7 +36,8 @@ pub struct Options {
 
 /// One unit of progress: providers, links and operations behind one lock.
 pub struct Node {
-    lock: Lock,
+    lock: Mutex<State>,
+    pub(crate) pulse: Arc<Pulse>,
     number: u64,
     birthplace: Birthplace,
     incarnation: u64,
@@ -60,7 +61,8 @@ impl Node {
         let state = State::new(limits, secret.as_deref(), seed, Duty::new(spin), world.clone());
         let mut node = Self {
             incarnation: state.identity.incarnation,
-            lock: Lock::new(state),
+            pulse: state.duty.pulse.clone(),
+            lock: Mutex::new(state),
             number: NEXT_NUMBER.fetch_add(1, Ordering::Relaxed),
             birthplace: Birthplace::here(),
             addr: Addr::default(),
@@ -112,7 +114,7 @@ impl Node {
     #[inline]
     pub(crate) fn lock(&self) -> Result<Locked<'_>> {
         self.check_process()?;
-        Ok(self.lock.lock())
+        Ok(Locked::new(&self.lock))
     }
 
     /// An error in a forked child.
@@ -152,6 +154,12 @@ impl Node {
         self.world.as_ref().map_or_else(Time::now, |world| world.now())
     }
 
+    /// Whether that clock has reached `time`. This is cheaper than reading it.
+    #[inline]
+    pub fn has_passed(&self, time: Time) -> bool {
+        (self.world.is_some() || Time::may_have_reached(time)) && self.now() >= time
+    }
+
     /// Where it listens.
     pub fn addr(&self) -> &Addr {
         &self.addr
@@ -163,7 +171,7 @@ impl Node {
     }
 
     /// Sets what serves its calls. It is dropped when the engine closes.
-    pub fn set_service(&self, service: Arc<dyn Service>) -> Result<()> {
+    pub fn set_service(&self, service: Box<dyn Service>) -> Result<()> {
         let _replaced = self.lock()?.service.replace(service);
         Ok(())
     }
@@ -174,14 +182,13 @@ impl Node {
         Parent { node: self.number, served: request.id, deadline: request.deadline }
     }
 
-    /// Answers a call. A long reply is taken out of its argument.
-    #[inline]
-    pub fn answer(&self, call: Parent, reply: Result<&mut Payload>) {
+    /// Answers a call after its dispatch.
+    pub fn answer(&self, reply: Reply) {
         if let Ok(mut state) = self.lock() {
             if !state.duty.in_round {
                 state.read_clock();
             }
-            state.answer_call(call.served, reply);
+            state.answer_call(reply.id, reply.result);
         }
     }
 

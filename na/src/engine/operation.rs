@@ -7,19 +7,26 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use super::{Node, Outcome, Parent, Work};
+use super::target::Anchor;
+use super::{Node, Outcome, Parent, Payload, Target, Work};
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
+use crate::link::LinkId;
 use crate::progress::context;
 use crate::state::TicketId;
 
 /// Turns what the engine yields into what the caller wants. It runs outside the lock.
 #[expect(missing_debug_implementations, reason = "it holds only code")]
 pub enum Finish<T, E> {
-    /// A function and a name for it to use in errors, which need no allocation.
-    Plain(fn(Outcome, &'static str) -> Result<T, E>, &'static str),
+    /// A function, which needs no allocation.
+    Plain(fn(Outcome) -> Result<T, E>),
+    /// The decoder of a call's reply, and the name of the call.
+    Reply(Decoder<T, E>, &'static str),
     /// A closure.
     Boxed(Box<dyn FnOnce(Outcome) -> Result<T, E> + Send + Sync>),
 }
+
+/// Turns a reply into its result. The outer error is for bytes that make no sense.
+pub type Decoder<T, E> = fn(&[u8]) -> Result<Result<T, E>>;
 
 /// Something for the engine to do: a call, a transfer, an atomic or a wait.
 ///
@@ -28,7 +35,7 @@ pub enum Finish<T, E> {
 /// and the cancellation of that handler's call.
 #[must_use = "an operation does nothing until .await, .wait() or .start()"]
 pub struct Operation<T, E = Error> {
-    node: Arc<Node>,
+    node: Anchor,
     work: Work,
     timeout: Option<Duration>,
     parent: Option<Parent>,
@@ -41,7 +48,7 @@ pub struct Operation<T, E = Error> {
 /// given is then freed as soon as no peer or device can touch it.
 #[must_use = "dropping a pending operation cancels it"]
 pub struct Pending<T, E = Error> {
-    node: Arc<Node>,
+    node: Anchor,
     /// `None` once the result is taken. A forked child cannot post, and has an error instead.
     running: Option<(Result<TicketId>, Finish<T, E>)>,
 }
@@ -50,13 +57,34 @@ impl Node {
     /// The operation that does `work`, as part of the call that this thread is serving, if any.
     #[inline]
     pub fn operation<T, E>(self: Arc<Self>, work: Work, finish: Finish<T, E>) -> Operation<T, E> {
-        Operation { node: self, work, timeout: None, parent: Parent::current(), finish }
+        Operation::new(Anchor::new(self), work, finish)
+    }
+
+    /// The same for a call that expects a reply, at less cost.
+    #[inline]
+    pub fn call<T, E>(
+        self: &Arc<Self>,
+        target: &Target,
+        name: &'static str,
+        payload: Payload,
+        decode: Decoder<T, E>,
+    ) -> Operation<T, E> {
+        let (anchor, target) = Anchor::with_target(self, target);
+        let work = Work::Call { target, name, one_way: false, payload };
+        Operation::new(anchor, work, Finish::Reply(decode, name))
     }
 
     /// Makes `operation` a part of `parent`.
     #[inline]
     pub fn adopt<T, E>(parent: Parent, operation: Operation<T, E>) -> Operation<T, E> {
         Operation { parent: Some(parent), ..operation }
+    }
+}
+
+impl<T, E> Operation<T, E> {
+    #[inline]
+    fn new(node: Anchor, work: Work, finish: Finish<T, E>) -> Self {
+        Self { node, work, timeout: None, parent: Parent::current(), finish }
     }
 }
 
@@ -76,9 +104,9 @@ impl<T, E: From<Error>> Operation<T, E> {
     }
 
     /// Starts it now, and returns its pending result.
-    #[inline]
-    pub fn start(mut self) -> Pending<T, E> {
-        let ticket = self.node.post(&mut self.work, self.timeout, self.parent);
+    #[inline(always)]
+    pub fn start(self) -> Pending<T, E> {
+        let ticket = self.node.post(self.work, self.timeout, self.parent);
         Pending { node: self.node, running: Some((ticket, self.finish)) }
     }
 
@@ -108,9 +136,11 @@ impl<T, E: From<Error>> Pending<T, E> {
     /// In an async handler this fails with [`ErrorKind::WrongContext`], and cancels the operation.
     #[inline]
     pub fn wait(mut self) -> Result<T, E> {
-        let Self { node, running } = &mut self;
-        let outcome = match running {
-            Some((Ok(ticket), _)) => node.wait_for_ticket(*ticket)?,
+        let outcome = match &self.running {
+            Some((Ok(ticket), _)) => {
+                self.node.check_may_block().map_err(ErrorExt::mark_as_run)?;
+                self.node.wait_for_ticket(*ticket)
+            }
             _ => Err(taken()),
         };
         self.conclude(outcome)
@@ -124,13 +154,17 @@ impl<T, E: From<Error>> Pending<T, E> {
         state.tickets.is_delivered(*ticket)
     }
 
-    #[inline]
+    #[inline(always)]
     fn conclude(&mut self, outcome: Result<Outcome>) -> Result<T, E> {
         let (ticket, finish) = self.running.take().ok_or_else(taken)?;
         ticket?;
-        match finish {
-            Finish::Plain(finish, name) => finish(outcome?, name),
-            Finish::Boxed(finish) => finish(outcome?),
+        match (finish, outcome?) {
+            (Finish::Reply(decode, name), Outcome::Reply(reply, link)) => {
+                decode(&reply).map_err(|error| self.node.undecodable(name, link, error))?
+            }
+            (Finish::Reply(..), _) => Err(Error::other("a call ended without a reply").into()),
+            (Finish::Plain(finish), outcome) => finish(outcome),
+            (Finish::Boxed(finish), outcome) => finish(outcome),
         }
     }
 }
@@ -140,13 +174,29 @@ fn taken() -> Error {
 }
 
 impl Node {
-    #[inline]
-    fn wait_for_ticket(&self, ticket: TicketId) -> Result<Result<Outcome>> {
-        if let Some(outcome) = self.drive_for(ticket).map_err(ErrorExt::mark_as_run)? {
-            return Ok(outcome);
-        }
+    #[cold]
+    fn undecodable(&self, name: &str, link: LinkId, cause: Error) -> Error {
+        let peer = self.lock().map(|state| state.link_name(link)).unwrap_or_default();
+        let what = format!("call \"{name}\" to {peer} failed: cannot decode the reply");
+        cause.context(what).with_fate(true)
+    }
+
+    fn wait_for_ticket(&self, ticket: TicketId) -> Result<Outcome> {
+        self.drive_for(ticket).unwrap_or_else(|| self.block_on_ticket(ticket))
+    }
+
+    #[inline(never)]
+    fn block_on_ticket(&self, ticket: TicketId) -> Result<Outcome> {
         let future = std::future::poll_fn(|context| self.poll_ticket(ticket, context.waker()));
-        self.block_on(std::pin::pin!(future))
+        self.block_on(std::pin::pin!(future)).flatten()
+    }
+
+    #[inline(never)]
+    fn abandon(&self, ticket: TicketId) {
+        let _dropped_after_the_lock = self.lock().map(|mut state| {
+            state.read_clock();
+            state.abandon(ticket)
+        });
     }
 
     #[inline]
@@ -189,10 +239,7 @@ impl<T, E> Drop for Pending<T, E> {
     #[inline]
     fn drop(&mut self) {
         if let Some((Ok(ticket), _)) = self.running {
-            let _dropped_after_the_lock = self.node.lock().map(|mut state| {
-                state.read_clock();
-                state.abandon(ticket)
-            });
+            self.node.abandon(ticket);
         }
     }
 }

@@ -100,46 +100,74 @@ impl fmt::Debug for Work {
 }
 
 impl Node {
-    /// Starts `work`, which keeps what must be dropped outside the lock.
-    #[inline]
+    /// Starts `work`.
+    #[inline(always)]
     pub(super) fn post(
+        self: &Arc<Self>,
+        work: Work,
+        timeout: Option<Duration>,
+        parent: Option<Parent>,
+    ) -> Result<TicketId> {
+        match work {
+            Work::Call { target, name, one_way, payload } => {
+                self.post_call(&target, name, one_way, payload, timeout, &parent)
+            }
+            mut work => self.post_other(&mut work, timeout, parent),
+        }
+    }
+
+    fn post_call(
+        &self,
+        target: &Target,
+        name: &'static str,
+        one_way: bool,
+        payload: Payload,
+        timeout: Option<Duration>,
+        &parent: &Option<Parent>,
+    ) -> Result<TicketId> {
+        let mut locked = self.lock()?;
+        let state = &mut *locked;
+        if timeout.is_none() && parent.is_none() && state.limits.timeout >= LONG {
+            state.glance_at_clock();
+        } else {
+            state.read_clock();
+        }
+        let (deadline, served) = (state.deadline(timeout, parent), self.own_call(parent));
+        let link = match state.refusal(deadline, served) {
+            None => target.resolve(state),
+            Some(error) => Err(error),
+        };
+        let call =
+            OutgoingCall { name, link: link.as_ref().ok().copied(), one_way, payload, slot: None };
+        let ticket = state.tickets.issue(Job::Call(call), deadline, served.filter(|_| !one_way));
+        state.counters.calls_started += 1;
+        match link {
+            Ok(link) => state.post_call(link, ticket),
+            Err(error) => state.abort(ticket, error),
+        }
+        Ok(ticket)
+    }
+
+    /// Only this engine's calls can cancel its operations.
+    #[inline]
+    fn own_call(&self, parent: Option<Parent>) -> Option<ServedId> {
+        parent.filter(|parent| parent.node == self.number()).map(|parent| parent.served)
+    }
+
+    /// `work` keeps what must be dropped outside the lock.
+    fn post_other(
         self: &Arc<Self>,
         work: &mut Work,
         timeout: Option<Duration>,
         parent: Option<Parent>,
     ) -> Result<TicketId> {
         let mut state = self.lock()?;
-        let by_default = timeout.is_none() && parent.is_none() && matches!(work, Work::Call { .. });
-        let roughly = by_default && state.limits.timeout >= LONG;
-        let now = if roughly { state.glance_at_clock() } else { state.read_clock() };
+        let now = state.read_clock();
+        let (deadline, served) = (state.deadline(timeout, parent), self.own_call(parent));
         let inherited = parent.map(|parent| parent.deadline);
-        let deadline = match timeout {
-            Some(timeout) => (now + timeout).min(inherited.unwrap_or(Time::NEVER)),
-            None => inherited.unwrap_or(now + state.limits.timeout),
-        };
-        let served = parent.filter(|parent| parent.node == self.number()).map(|it| it.served);
         let open_ended = timeout.map_or(inherited.unwrap_or(Time::NEVER), |_| deadline);
         Ok(match work {
-            Work::Call { target, name, one_way, payload } => {
-                let refusal = state.refusal(deadline, served);
-                let link = refusal.map_or_else(|| target.resolve(&mut state), Err);
-                let (payload, name, one_way) = (std::mem::take(payload), *name, *one_way);
-                let call = OutgoingCall {
-                    name,
-                    link: link.as_ref().ok().copied(),
-                    one_way,
-                    payload,
-                    slot: None,
-                };
-                let ticket =
-                    state.tickets.issue(Job::Call(call), deadline, served.filter(|_| !one_way));
-                state.counters.calls_started += 1;
-                match link {
-                    Ok(link) => state.post_call(link, ticket),
-                    Err(error) => state.abort(ticket, error),
-                }
-                ticket
-            }
+            Work::Call { .. } => unreachable!("`post` starts calls itself"),
             Work::Access(remote) => {
                 let refusal = state.refusal(deadline, served);
                 let target = remote.target.as_ref().map_err(Error::clone);
@@ -194,6 +222,17 @@ impl Node {
 }
 
 impl State {
+    #[inline]
+    fn deadline(&self, timeout: Option<Duration>, parent: Option<Parent>) -> Time {
+        match (timeout, parent) {
+            (None, None) => self.now + self.limits.timeout,
+            (None, Some(parent)) => parent.deadline,
+            (Some(timeout), _) => {
+                (self.now + timeout).min(parent.map_or(Time::NEVER, Parent::deadline))
+            }
+        }
+    }
+
     /// Why a new operation must not start, if there is a reason.
     #[inline]
     fn refusal(&self, deadline: Time, parent: Option<ServedId>) -> Option<Error> {

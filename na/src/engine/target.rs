@@ -1,6 +1,7 @@
 //! Whom an operation is for.
 
 use std::fmt;
+use std::ops::Deref;
 use std::sync::Arc;
 
 use super::Node;
@@ -18,6 +19,44 @@ pub struct Target(Kind);
 enum Kind {
     Link(LinkId),
     Dial(Arc<DialUser>),
+    /// A dial that an operation's [`Anchor`] keeps.
+    Anchored(DialId),
+}
+
+/// An operation's hold on its engine. For a call it is one on the dial as well, which saves a count.
+pub(super) struct Anchor(Hold);
+
+enum Hold {
+    Node(Arc<Node>),
+    Dial(Arc<DialUser>),
+}
+
+impl Anchor {
+    #[inline]
+    pub fn new(node: Arc<Node>) -> Self {
+        Self(Hold::Node(node))
+    }
+
+    /// The anchor for a call, and the target that is good while it lasts.
+    #[inline]
+    pub fn with_target(node: &Arc<Node>, target: &Target) -> (Self, Target) {
+        match &target.0 {
+            Kind::Dial(user) => (Self(Hold::Dial(user.clone())), Target(Kind::Anchored(user.id))),
+            _ => (Self::new(node.clone()), target.clone()),
+        }
+    }
+}
+
+impl Deref for Anchor {
+    type Target = Arc<Node>;
+
+    #[inline]
+    fn deref(&self) -> &Arc<Node> {
+        match &self.0 {
+            Hold::Node(node) => node,
+            Hold::Dial(user) => &user.node,
+        }
+    }
 }
 
 struct DialUser {
@@ -52,15 +91,17 @@ impl Target {
         match &self.0 {
             Kind::Link(link) => state.links.get(*link).map(|_| *link),
             Kind::Dial(user) => state.dials.link(user.id),
+            Kind::Anchored(dial) => state.dials.link(*dial),
         }
     }
 
     /// The link to use now, which may be one that has only just been started.
-    #[inline]
+    #[inline(always)]
     pub(super) fn resolve(&self, state: &mut State) -> Result<LinkId> {
         let link = match &self.0 {
             Kind::Link(_) => self.current(state),
             Kind::Dial(user) => state.dial_link(user.id),
+            Kind::Anchored(dial) => state.dial_link(*dial),
         };
         link.ok_or_else(|| Error::new(ErrorKind::Disconnected, "the peer's link has ended"))
     }

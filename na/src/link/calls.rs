@@ -69,7 +69,7 @@ impl Calls {
 
 impl State {
     /// Sends a new call, or queues it.
-    #[inline]
+    #[inline(always)]
     pub fn post_call(&mut self, id: LinkId, ticket: TicketId) {
         let Some(link) = self.links.get_mut(id) else { return };
         let (watched, first) = (link.vitals.watched, link.calls.queue.is_empty());
@@ -103,7 +103,7 @@ impl State {
     }
 
     /// Sends a call's first frame, or ends the call. `None` means that it must wait.
-    #[inline]
+    #[inline(always)]
     fn send_request(&mut self, id: LinkId, ticket_id: TicketId) -> Option<usize> {
         let Some(ticket) = self.tickets.table.get_mut(ticket_id) else { return Some(0) };
         let Job::Call(call) = &mut ticket.job else { return Some(0) };
@@ -132,8 +132,8 @@ impl State {
             self.mark_dirty(id);
         } else if call.one_way {
             self.request_left(ticket_id);
-        } else if call.payload.is_large() {
-            call.payload = Payload::default();
+        } else {
+            call.payload.reset();
         }
         Some(sent)
     }
@@ -145,15 +145,17 @@ impl State {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn on_reply(&mut self, id: LinkId, head: Head, part: &[u8]) -> Result<()> {
-        let len = head.len.get() as usize;
-        if len == part.len() {
-            return self.answer(id, head.slot.get(), |reply| {
-                reply.clear();
-                reply.extend_from_slice(part);
-            });
+        if head.len.get() as usize == part.len() {
+            return self.answer(id, head.slot.get(), |reply| reply.extend_from_slice(part));
         }
+        self.on_long_reply(id, head, part)
+    }
+
+    #[inline(never)]
+    fn on_long_reply(&mut self, id: LinkId, head: Head, part: &[u8]) -> Result<()> {
+        let len = head.len.get() as usize;
         let Some(link) = self.links.get_mut(id) else { return Ok(()) };
         let expected = link.calls.slots.contains(head.slot.get().into());
         if !expected || link.calls.incoming.is_some() || len > self.limits.max_message() {
@@ -184,15 +186,13 @@ impl State {
     }
 
     /// The reply goes into the request's buffer, and so back to the thread that it came from.
-    #[inline]
+    #[inline(always)]
     fn answer(&mut self, id: LinkId, slot: u16, fill: impl FnOnce(&mut Payload)) -> Result<()> {
         let ticket = self.free_call_slot(id, slot)?;
-        if let Some(Job::Call(call)) = self.tickets.job(ticket)
-            && let Some(peer) = self.links.get(id).and_then(|link| link.peer())
-        {
+        if let Some(Job::Call(call)) = self.tickets.job(ticket) {
             let mut reply = std::mem::take(&mut call.payload);
             fill(&mut reply);
-            self.finish(ticket, Ok(Outcome::Reply(reply, peer.clone())));
+            self.finish(ticket, Ok(Outcome::Reply(reply, id)));
         }
         Ok(())
     }
@@ -206,7 +206,7 @@ impl State {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn free_call_slot(&mut self, id: LinkId, slot: u16) -> Result<TicketId> {
         let calls = self.links.get_mut(id).map(|link| &mut link.calls);
         let calls = calls.filter(|calls| !calls.is_sending(slot));

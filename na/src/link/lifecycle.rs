@@ -61,7 +61,7 @@ impl State {
         let Greeting { incarnation, addr, credits, max_message } = greeting;
         let credentials = info.credentials;
         let peer = Arc::new(PeerInfo { link: id, incarnation, addr, remote, credentials });
-        tracing::debug!(%peer, "link up");
+        log!(debug, %peer, "link up");
         link.calls.grant(credits, max_message);
         link.phase = Phase::Ready(peer.clone());
         if !self.ports[link.port].loopback {
@@ -100,7 +100,7 @@ impl State {
             },
             _ => cause,
         };
-        tracing::debug!(peer = self.link_name(id), %cause, "link down");
+        log!(debug, peer = self.link_name(id), %cause, "link down");
         self.end_calls(id, &cause);
         self.end_serving(id);
         self.end_transfers(id, &cause);

@@ -35,7 +35,10 @@ use crate::provider::{ConnId, ConnInfo};
 use crate::state::State;
 use crate::table::id;
 
-id!(pub(crate) LinkId);
+id! {
+    /// Names a link.
+    pub LinkId
+}
 
 pub(crate) struct Link {
     pub port: usize,
@@ -105,7 +108,7 @@ impl State {
     }
 
     /// Acts on a frame. An error ends the link.
-    #[inline]
+    #[inline(always)]
     pub fn on_frame(&mut self, id: LinkId, frame: &[u8]) -> Result<()> {
         let Some(link) = self.hear(id) else { return Ok(()) };
         let (head, rest) = Head::parse(frame)?;

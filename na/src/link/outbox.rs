@@ -67,7 +67,7 @@ impl<'a> Wire<'a> {
     }
 
     /// Sends `head` with as much of `body` as fits into a frame, and returns how much that was.
-    #[inline]
+    #[inline(always)]
     pub fn send_part(&mut self, head: &[u8], body: &[u8]) -> Result<usize, Full> {
         let part = &body[..body.len().min(self.max_frame.saturating_sub(head.len()))];
         self.provider.send(self.conn, head, part).inspect_err(|_| *self.full = true)?;
@@ -79,17 +79,20 @@ impl<'a> Wire<'a> {
 /// Borrows a link's [`Wire`], and leaves its queues free to be borrowed too.
 macro_rules! wire {
     ($state:ident, $link:ident) => {
-        $link.conn.and_then(|conn| {
-            $state.unflushed = true;
-            $link.outbox.wire(&mut $state.ports[$link.port], conn, $state.now)
-        })
+        match $link.conn {
+            Some(conn) => {
+                $state.unflushed = true;
+                $link.outbox.wire(&mut $state.ports[$link.port], conn, $state.now)
+            }
+            None => None,
+        }
     };
 }
 pub(crate) use wire;
 
 impl Outbox {
     /// The wire for any lane but the first, which must be empty: control frames are never overtaken.
-    #[inline]
+    #[inline(always)]
     pub fn wire<'a>(&'a mut self, port: &'a mut Port, conn: ConnId, now: Time) -> Option<Wire<'a>> {
         if !self.control.is_empty() {
             return None;
@@ -123,19 +126,18 @@ impl State {
     }
 
     /// Sends a reply, at once if it is short and the way is free.
-    #[inline]
-    pub(super) fn send_reply(&mut self, id: LinkId, slot: u16, payload: &mut Payload) {
+    #[inline(always)]
+    pub(super) fn send_reply(&mut self, id: LinkId, slot: u16, payload: Payload) {
         let Some(link) = self.links.get_mut(id) else { return };
         let head = Head::new(Kind::Reply, 0, slot, payload.len() as u32);
         if payload.len() > SHORT_REPLY {
             self.counters.buffered_bytes += payload.len() as u64;
-            let payload = std::mem::take(payload);
             link.outbox.replies.push_back(Outgoing { slot, payload, sent: None });
             self.after_queueing(id);
         } else if wire!(self, link)
-            .is_none_or(|mut it| it.send_part(head.as_bytes(), payload).is_err())
+            .is_none_or(|mut it| it.send_part(head.as_bytes(), &payload).is_err())
         {
-            self.send_control(id, head.with(&[payload]));
+            self.send_control(id, head.with(&[&payload]));
         }
     }
 
@@ -151,15 +153,22 @@ impl State {
 
     /// Outside a round, sends a link's first post since the last round at once. Later ones wait
     /// for company.
-    #[inline]
+    #[inline(always)]
     pub fn after_post(&mut self, id: LinkId) {
         if !self.duty.in_round
             && let Some(link) = self.links.get_mut(id)
             && std::mem::replace(&mut link.outbox.flushed_after, self.rounds) != self.rounds
         {
-            self.read_clock();
-            self.flush();
+            self.flush_first_post();
         }
+    }
+
+    #[inline(never)]
+    fn flush_first_post(&mut self) {
+        if self.providers().any(|provider| provider.times_its_sends()) {
+            self.read_clock();
+        }
+        self.flush();
     }
 
     pub fn pump_links(&mut self) {

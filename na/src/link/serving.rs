@@ -66,9 +66,13 @@ pub(crate) struct Admission {
 }
 
 impl State {
-    #[inline]
+    #[inline(always)]
     pub(super) fn on_request(&mut self, id: LinkId, head: Head, mut rest: &[u8]) -> Result<()> {
         let remaining = take::<U64>(&mut rest)?.get();
+        if self.batch.requests.is_empty() {
+            // This thread may have been stopped since it last read the clock.
+            self.glance_at_clock();
+        }
         let deadline = self.now.plus_nanos(remaining).min(self.now + self.limits.max_call_time);
         let (slot, len) = (usize::from(head.slot.get()), head.len.get() as usize);
         let Some(link) = self.links.get_mut(id) else { return Ok(()) };
@@ -126,7 +130,7 @@ impl State {
         self.send_control(id, Head::error(Kind::Failure, slot, error));
     }
 
-    #[inline]
+    #[inline(always)]
     fn accept_request(&mut self, id: LinkId, head: Head, deadline: Time, payload: Payload) {
         let (slot, len, one_way) = (head.slot.get(), payload.len(), head.flag & 1 != 0);
         let has_room = self.has_room(len);
@@ -141,8 +145,12 @@ impl State {
         if !has_room {
             return self.refuse(id, slot, &overloaded());
         }
-        let served =
-            Served { link: id, slot: Some(slot), len, one_way, running: false, cancelled: None };
+        let running = !own
+            && self.admission.turns.is_empty()
+            && self.admission.running < self.limits.max_calls
+            && self.batch.requests.len() < BATCH;
+        self.admission.running += usize::from(running);
+        let served = Served { link: id, slot: Some(slot), len, one_way, running, cancelled: None };
         let served = self.admission.served.insert(served);
         self.counters.buffered_bytes += len as u64 + OVERHEAD;
         let serving = &mut link.serving;
@@ -153,14 +161,15 @@ impl State {
         serving.count += 1;
         serving.weight += weight(len);
         let request = Request { id: served, peer, deadline, one_way, payload };
-        if own {
-            return self.batch.requests.push(request);
+        if own || running {
+            self.batch.requests.push(request);
+        } else {
+            serving.waiting.push_back(request);
+            if !std::mem::replace(&mut serving.listed, true) {
+                self.admission.turns.push_back(Some(id));
+            }
         }
-        serving.waiting.push_back(request);
-        if !std::mem::replace(&mut serving.listed, true) {
-            self.admission.turns.push_back(Some(id));
-        }
-        if !link.vitals.watched {
+        if !own && !link.vitals.watched {
             self.watch_link(id);
         }
     }
@@ -197,9 +206,9 @@ impl State {
         }
     }
 
-    /// Answers a call, and forgets it. A long reply is taken out of its argument.
+    /// Answers a call, and forgets it.
     #[inline]
-    pub fn answer_call(&mut self, id: ServedId, reply: Result<&mut Payload>) {
+    pub fn answer_call(&mut self, id: ServedId, reply: Result<Payload>) {
         let Some(served) = self.admission.served.remove(id) else { return };
         self.admission.running -= usize::from(served.running);
         self.counters.buffered_bytes -= served.len as u64 + OVERHEAD;
@@ -228,7 +237,7 @@ impl State {
     }
 
     /// Returns the caller's limit on a reply, if its link is still there.
-    #[inline]
+    #[inline(always)]
     fn free_served_slot(&mut self, id: LinkId, slot: u16, len: usize) -> Option<usize> {
         let link = self.links.get_mut(id)?;
         *link.serving.slots.get_mut(usize::from(slot))? = None;
@@ -255,9 +264,14 @@ impl State {
         }
     }
 
-    /// Lets a running handler, and what it has started, know that its call is off.
+    /// Lets an admitted call's handler, and what it has started, know that the call is off. One that
+    /// has not begun never does.
     fn flag_cancelled(&mut self, id: ServedId, kind: ErrorKind) {
-        if let Some(served) = self.admission.served.get_mut(id) {
+        if let Some(index) = self.batch.requests.iter().position(|request| request.id == id) {
+            self.batch.requests.remove(index);
+            let cause = if kind == ErrorKind::ShutDown { shutting_down() } else { cancelled() };
+            self.answer_call(id, Err(cause));
+        } else if let Some(served) = self.admission.served.get_mut(id) {
             served.cancelled.get_or_insert(kind);
             self.tickets.next_sweep = Time::ZERO;
         }

@@ -1,6 +1,7 @@
 //! The thread that keeps an engine going while nobody waits on it.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use crate::engine::Node;
 use crate::error::{Error, Result};
 use crate::state::Life;
 
-/// How long the round counter may stand still before the thread takes over.
+/// How long the duty may lie unused before the thread takes over.
 const STALL: Duration = Duration::from_millis(1);
 
 impl Node {
@@ -25,10 +26,15 @@ impl Node {
     }
 
     fn stand_by(&self) -> Result<()> {
-        let mut seen = 0;
+        let (mut seen, turns) = (u64::MAX, || self.pulse.turns.load(Relaxed));
         loop {
+            if !self.pulse.roused.swap(false, Relaxed) && turns() != seen {
+                seen = turns();
+                thread::park_timeout(STALL);
+                continue;
+            }
             let mut state = self.lock()?;
-            let stalled = state.rounds == seen;
+            let stalled = turns() == seen;
             if state.life != Life::Closed
                 && state.duty.holder == Holder::Nobody
                 && state.duty.parked.is_empty()
@@ -43,10 +49,10 @@ impl Node {
             if state.life == Life::Closed {
                 return Ok(());
             }
-            // While a caller sleeps on the duty there is nothing to watch, and an idle daemon
+            // While one caller keeps the duty there is nothing to watch, and an idle daemon
             // must not wake a thousand times a second.
-            let dormant = stalled && state.duty.sleeper.is_some();
-            (state.duty.dormant, seen) = (dormant, state.rounds);
+            let dormant = stalled && state.duty.holder == Holder::Caller;
+            (state.duty.dormant, seen) = (dormant, turns());
             drop(state);
             if dormant { thread::park() } else { thread::park_timeout(STALL) }
         }

@@ -52,16 +52,25 @@ impl Node {
 
     /// The quick way to wait for one operation, under one hold of the lock: its result is there,
     /// or the duty is free. `None` means that the thread must wait as for any future.
-    #[inline]
-    pub(crate) fn drive_for(&self, ticket: TicketId) -> Result<Option<Result<Outcome>>> {
-        let passive = self.may_block()?.worker_of == self.number() || self.world().is_some();
-        let mut state = self.lock()?;
-        if !state.tickets.is_delivered(ticket) && !passive && state.duty.try_take() {
-            state.duty.spinner.on_wait();
-            self.drive(&mut state, Until::Delivered(ticket));
-            state.give_up_duty();
+    #[inline(always)]
+    pub(crate) fn drive_for(&self, ticket: TicketId) -> Option<Result<Outcome>> {
+        let mut state = self.lock().ok()?;
+        if !state.tickets.is_delivered(ticket)
+            && context::current().worker_of != self.number()
+            && self.world().is_none()
+            && state.duty.try_take()
+        {
+            self.take_turn(&mut state, Until::Delivered(ticket));
         }
-        Ok(state.tickets.take(ticket))
+        state.tickets.take(ticket)
+    }
+
+    /// Drives the engine for a waiting thread that has taken the duty.
+    #[inline(never)]
+    fn take_turn(&self, state: &mut Locked<'_>, until: Until<'_>) {
+        state.duty.spinner.on_wait();
+        self.drive(state, until);
+        state.give_up_duty();
     }
 
     /// An error if this thread must not wait for the engine.
@@ -94,9 +103,7 @@ impl Node {
                 drop(state);
                 world.step(waiter);
             } else if state.duty.try_take() {
-                state.duty.spinner.on_wait();
-                self.drive(&mut state, Until::Woken(waiter));
-                state.give_up_duty();
+                self.take_turn(&mut state, Until::Woken(waiter));
                 continue;
             } else {
                 state.flush();
@@ -105,14 +112,15 @@ impl Node {
                 waiter.park(None);
                 state = self.lock()?;
                 state.duty.parked.retain(|other| !Arc::ptr_eq(other, waiter));
-                if waiter.is_woken() || state.life == Life::Closed {
-                    // This thread may have been the one that was offered the duty.
+                if state.life == Life::Closed {
                     state.duty.offer();
                 }
                 continue;
             }
             state = self.lock()?;
         }
+        // This thread may have been offered the duty, and a wake can come at any moment after that.
+        state.duty.offer();
         Ok(())
     }
 
@@ -143,12 +151,20 @@ impl Node {
     /// The loop, for the thread that has the duty. Returns whether the last round moved anything.
     pub(super) fn drive(&self, state: &mut Locked<'_>, until: Until<'_>) -> bool {
         let context = Context { must_not_block: true, driving: self.number(), ..Context::NONE };
-        context::scope(context, || self.run_rounds(state, until))
+        let rounds = AssertUnwindSafe(|| self.run_rounds(state, until));
+        // User code is contained further in, so this is a bug of ours. It must not hang the waiters.
+        context::scope(context, || catch_unwind(rounds)).unwrap_or_else(|_| {
+            state.relock();
+            state.duty.in_round = false;
+            state.close();
+            true
+        })
     }
 
     fn run_rounds(&self, state: &mut Locked<'_>, until: Until<'_>) -> bool {
+        let mut spinning = false;
         loop {
-            let moved = self.round(state);
+            let moved = self.round(state, std::mem::take(&mut spinning));
             let (over, limit) = match until {
                 Until::Woken(waiter) => (waiter.is_woken(), Time::NEVER),
                 Until::Delivered(ticket) => (state.tickets.is_delivered(ticket), Time::NEVER),
@@ -171,24 +187,24 @@ impl Node {
                 state.unlocked(std::thread::yield_now);
             } else {
                 // The lock stays held through a spin, so it must be offered to whoever asks.
-                state.make_way();
+                spinning = !state.make_way() && !moved;
             }
         }
     }
 
     /// Collects under the lock, runs user code outside it, and sends what that posted.
     #[inline]
-    fn round(&self, state: &mut Locked<'_>) -> bool {
+    fn round(&self, state: &mut Locked<'_>, spinning: bool) -> bool {
         state.duty.in_round = true;
         let thorough = std::mem::take(&mut state.duty.armed);
-        let moved = state.round(thorough);
+        let moved = state.round(thorough, spinning);
         if !state.batch.is_empty() || !state.garbage.is_empty() {
             let State { batch, duty, service, .. } = &mut **state;
             let mut batch = std::mem::replace(batch, duty.spare.take().unwrap_or_default());
-            let needed = !batch.requests.is_empty() || !batch.changes.is_empty();
-            let service = service.as_ref().filter(|_| needed).cloned();
-            let now = state.now;
-            state.unlocked(|| run(&mut batch, service, now));
+            let mut service = service.take();
+            state.unlocked(|| run(&mut batch, service.as_deref_mut()));
+            state.return_service(service);
+            batch.replies.drain(..).for_each(|reply| state.answer_call(reply.id, reply.result));
             batch.copies.drain(..).for_each(|job| state.end_staging(job));
             state.duty.spare = Some(batch);
             state.do_chores();
@@ -203,7 +219,8 @@ impl Node {
         let due = state.arm().min(limit);
         let (Some(bell), true) = (self.bell(matches!(until, Until::Relieved)), due > state.now)
         else {
-            return state.make_way();
+            state.make_way();
+            return;
         };
         let descriptors = state.ports.iter().filter_map(|port| port.descriptor.clone());
         let descriptors: SmallVec<[Arc<OwnedFd>; 4]> = descriptors.collect();
@@ -230,7 +247,7 @@ fn wait_on(bell: &Bell, descriptors: &[Arc<OwnedFd>], timeout: Option<Duration>)
 
 /// Runs a batch. A panic in user code, such as a waker's, must not end the loop or lose the rest.
 #[inline]
-fn run(batch: &mut Batch, service: Option<Arc<dyn Service>>, now: Time) {
+fn run(batch: &mut Batch, service: Option<&mut (dyn Service + 'static)>) {
     let contain = |step: &mut dyn FnMut()| _ = catch_unwind(AssertUnwindSafe(step));
     for waker in batch.wakers.drain(..) {
         let _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
@@ -241,7 +258,7 @@ fn run(batch: &mut Batch, service: Option<Arc<dyn Service>>, now: Time) {
             contain(&mut || service.peer_changed(change.clone()));
         }
         if !batch.requests.is_empty() {
-            contain(&mut || service.serve(now, &mut batch.requests));
+            contain(&mut || service.serve(&mut batch.requests, &mut batch.replies));
         }
         for change in batch.changes.drain(..) {
             contain(&mut || service.peer_changed(change.clone()));

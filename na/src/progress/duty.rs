@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread::Thread;
 use std::time::Duration;
 
@@ -20,7 +22,17 @@ pub(super) enum Holder {
     Background,
 }
 
+/// What the background thread reads without the lock, so that its ticks disturb nobody.
+#[derive(Default)]
+pub(crate) struct Pulse {
+    /// How often the duty has been given up. It is written under the lock.
+    pub(super) turns: AtomicU64,
+    /// Whether the thread was unparked for a reason. Unparking it orders this.
+    pub(super) roused: AtomicBool,
+}
+
 pub(crate) struct Duty {
+    pub pulse: Arc<Pulse>,
     pub(super) holder: Holder,
     /// Whether a round is running its batch, and will flush afterwards.
     pub in_round: bool,
@@ -44,6 +56,7 @@ pub(crate) struct Duty {
 impl Duty {
     pub fn new(spin: Duration) -> Self {
         Self {
+            pulse: Arc::default(),
             holder: Holder::Nobody,
             in_round: false,
             sleeper: None,
@@ -56,6 +69,11 @@ impl Duty {
             spinner: Spinner::new(spin),
             spare: None,
         }
+    }
+
+    #[inline]
+    pub fn has_sleeper(&self) -> bool {
+        self.sleeper.is_some()
     }
 
     /// Takes the duty for a caller, if it is free or the background thread only sleeps on it.
@@ -93,6 +111,7 @@ impl Duty {
 
     pub fn rouse_background(&mut self) {
         self.dormant = false;
+        self.pulse.roused.store(true, Relaxed);
         self.background.iter().for_each(Thread::unpark);
     }
 }
@@ -101,6 +120,8 @@ impl State {
     #[inline]
     pub(super) fn give_up_duty(&mut self) {
         (self.duty.holder, self.duty.sleeper) = (Holder::Nobody, None);
+        let turns = &self.duty.pulse.turns;
+        turns.store(turns.load(Relaxed) + 1, Relaxed);
         self.duty.offer();
         if self.duty.descriptor.is_some() {
             self.arm_descriptor();

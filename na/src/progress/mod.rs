@@ -17,6 +17,6 @@ mod waiter;
 mod world;
 
 pub(crate) use self::bell::Bell;
-pub(crate) use self::duty::Duty;
+pub(crate) use self::duty::{Duty, Pulse};
 pub(crate) use self::tasks::Tasks;
 pub use self::world::{Hold, World};

@@ -93,6 +93,12 @@ pub trait Provider: Send {
     /// Puts the frames taken so far on their way.
     fn flush(&mut self, now: Time);
 
+    /// Whether [`flush`](Self::flush) needs the exact time. If not, it may be given one that is a
+    /// few milliseconds old, which is cheaper.
+    fn times_its_sends(&self) -> bool {
+        true
+    }
+
     /// Whether every frame taken for `conn` would reach the peer even if this process ended now.
     fn is_drained(&mut self, conn: ConnId) -> bool;
 

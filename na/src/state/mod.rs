@@ -38,7 +38,8 @@ pub(crate) struct State {
     pub rounds: u64,
     pub life: Life,
     pub duty: Duty,
-    pub service: Option<Arc<dyn Service>>,
+    /// `None` while a round is calling it.
+    pub service: Option<Box<dyn Service>>,
 
     pub ports: Vec<Port>,
     pub links: Table<LinkId, Link>,
@@ -139,6 +140,7 @@ impl State {
         }
     }
 
+    #[inline(never)]
     fn do_chore(&mut self, chore: Chore) {
         match chore {
             Chore::HangUp(link) => self.hang_up(link),

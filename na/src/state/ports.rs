@@ -99,7 +99,7 @@ impl Reports<'_> {
         *self.state.ports[self.port].links.get(conn.0)?
     }
 
-    #[inline]
+    #[inline(always)]
     fn on_link(&mut self, conn: ConnId, act: impl FnOnce(&mut State, LinkId) -> Result<()>) {
         if let Some(link) = self.link(conn)
             && let Err(error) = act(self.state, link)

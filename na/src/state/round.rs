@@ -4,10 +4,13 @@ use std::task::Waker;
 
 use async_task::Runnable;
 
-use super::State;
+use super::{Life, State};
 use crate::access::StagingJob;
-use crate::engine::{PeerChange, Request};
+use crate::engine::{PeerChange, Reply, Request, Service};
 use crate::time::Time;
+
+/// Reading the clock is half of an empty round, and delays what arrives meanwhile.
+const SPINS_PER_CLOCK: u64 = 16;
 
 /// What a round has collected, to run once the lock is released.
 #[derive(Default)]
@@ -15,6 +18,8 @@ pub(crate) struct Batch {
     pub wakers: Vec<Waker>,
     pub changes: Vec<PeerChange>,
     pub requests: Vec<Request>,
+    /// What the handlers answered at once. It is sent when the lock is held again.
+    pub replies: Vec<Reply>,
     pub tasks: Vec<Runnable>,
     pub copies: Vec<StagingJob>,
 }
@@ -33,10 +38,14 @@ impl Batch {
 impl State {
     /// Sends, receives, fires timers and fills the batch. Returns whether anything moved.
     ///
-    /// `thorough` polls even the providers that have been idle.
-    pub fn round(&mut self, thorough: bool) -> bool {
-        let now = self.read_clock();
+    /// `thorough` polls even the providers that have been idle. `spinning` says that the last round
+    /// has only just ended, and found nothing.
+    pub fn round(&mut self, thorough: bool, spinning: bool) -> bool {
         self.rounds += 1;
+        if !spinning || self.rounds.is_multiple_of(SPINS_PER_CLOCK) {
+            self.read_clock();
+        }
+        let now = self.now;
         let mut moved = self.flush();
         moved |= self.poll_ports(thorough);
         self.do_chores();
@@ -51,6 +60,16 @@ impl State {
         self.do_chores();
         moved |= self.tickets.deliver(&mut self.batch.wakers);
         moved || !self.batch.is_empty()
+    }
+
+    /// Takes the service back from a batch. A closed engine drops it.
+    #[inline]
+    pub fn return_service(&mut self, service: Option<Box<dyn Service>>) {
+        if self.life == Life::Closed {
+            self.garbage.extend(service.map(|service| service as Box<dyn Send>));
+        } else if service.is_some() {
+            self.service = service;
+        }
     }
 
     /// Hands queued frames to the providers, and has them sent. Returns whether there were any.

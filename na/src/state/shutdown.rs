@@ -91,7 +91,7 @@ impl State {
         }
     }
 
-    pub(super) fn close(&mut self) {
+    pub fn close(&mut self) {
         self.life = Life::Closed;
         for link in self.links.ids() {
             self.fail_link(link, Error::new(ErrorKind::ShutDown, "the engine was shut down"));

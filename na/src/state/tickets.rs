@@ -4,14 +4,13 @@
 //! only then is the result visible, so nothing completes inside the call that posts it.
 
 use std::any::Any;
-use std::sync::Arc;
 use std::task::Waker;
 
 use super::State;
 use crate::access::{RegionId, Transfer};
 use crate::error::{Error, ErrorKind, Result};
 use crate::frame::Payload;
-use crate::link::{OutgoingCall, PeerInfo, ServedId};
+use crate::link::{LinkId, OutgoingCall, ServedId};
 use crate::memory::Memory;
 use crate::table::{Table, id};
 use crate::time::Time;
@@ -26,8 +25,8 @@ id!(pub(crate) TicketId);
 pub enum Outcome {
     /// Nothing.
     Done,
-    /// A call's reply, and who sent it.
-    Reply(Payload, Arc<PeerInfo>),
+    /// A call's reply, and the link that it came over.
+    Reply(Payload, LinkId),
     /// The word that an atomic found.
     Value(u64),
     /// Memory that no peer or device touches any more.
@@ -43,7 +42,9 @@ pub(crate) struct Ticket {
     pub parent: Option<ServedId>,
     pub waker: Option<Waker>,
     /// Whether nobody will take the result.
-    pub abandoned: bool,
+    abandoned: bool,
+    /// Whether its result has passed through the completion queue.
+    delivered: bool,
 }
 
 pub(crate) enum Job {
@@ -51,9 +52,7 @@ pub(crate) enum Job {
     Transfer(Box<Transfer>),
     Reclaim(RegionId),
     Wait(Awaited),
-    /// In the completion queue.
-    Queued(Result<Outcome>),
-    Delivered(Result<Outcome>),
+    Ended(Result<Outcome>),
 }
 
 /// What a ticket that does nothing itself is waiting for.
@@ -69,7 +68,7 @@ pub(crate) enum Awaited {
 
 impl Job {
     pub fn has_ended(&self) -> bool {
-        matches!(self, Self::Queued(_) | Self::Delivered(_))
+        matches!(self, Self::Ended(_))
     }
 }
 
@@ -87,10 +86,11 @@ impl Default for Tickets {
 }
 
 impl Tickets {
-    #[inline]
+    #[inline(always)]
     pub fn issue(&mut self, job: Job, deadline: Time, parent: Option<ServedId>) -> TicketId {
         self.next_sweep = self.next_sweep.min(deadline);
-        self.table.insert(Ticket { job, deadline, parent, waker: None, abandoned: false })
+        let (abandoned, delivered) = (false, false);
+        self.table.insert(Ticket { job, deadline, parent, waker: None, abandoned, delivered })
     }
 
     #[inline]
@@ -100,14 +100,14 @@ impl Tickets {
 
     #[inline]
     pub fn is_delivered(&self, id: TicketId) -> bool {
-        self.table.get(id).is_none_or(|ticket| matches!(ticket.job, Job::Delivered(_)))
+        self.table.get(id).is_none_or(|ticket| ticket.delivered)
     }
 
     /// The result, if it is there. That is the end of the ticket.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, id: TicketId) -> Option<Result<Outcome>> {
-        match self.is_delivered(id).then(|| self.table.remove(id))??.job {
-            Job::Delivered(result) => Some(result),
+        match self.table.remove_if(id, |ticket| ticket.delivered)?.job {
+            Job::Ended(result) => Some(result),
             _ => None,
         }
     }
@@ -120,15 +120,17 @@ impl Tickets {
     /// Makes the queued results visible, and collects their wakers.
     #[inline]
     pub fn deliver(&mut self, wakers: &mut Vec<Waker>) -> bool {
-        let any = self.has_completions();
+        if !self.has_completions() {
+            return false;
+        }
         for id in self.completions.drain(..) {
             let Some(ticket) = self.table.get_mut(id) else { continue };
-            if let Job::Queued(result) = &mut ticket.job {
-                ticket.job = Job::Delivered(std::mem::replace(result, Ok(Outcome::Done)));
+            ticket.delivered = true;
+            if let Some(waker) = ticket.waker.take() {
+                wakers.push(waker);
             }
-            wakers.extend(ticket.waker.take());
         }
-        any
+        true
     }
 }
 
@@ -138,24 +140,25 @@ impl State {
     pub fn finish(&mut self, id: TicketId, result: Result<Outcome>) {
         match self.tickets.table.get_mut(id) {
             Some(ticket) if !ticket.job.has_ended() && !ticket.abandoned => {
-                ticket.job = Job::Queued(result);
+                ticket.job = Job::Ended(result);
                 self.tickets.completions.push(id);
             }
-            ticket => {
-                if ticket.is_some_and(|ticket| ticket.abandoned) {
-                    self.tickets.table.remove(id);
-                }
-                if matches!(result, Ok(Outcome::Memory(_) | Outcome::Item(_))) {
-                    self.garbage.push(Box::new(result));
-                }
-            }
+            _ => self.discard(id, result),
+        }
+    }
+
+    #[cold]
+    fn discard(&mut self, id: TicketId, result: Result<Outcome>) {
+        self.tickets.table.remove_if(id, |ticket| ticket.abandoned);
+        if matches!(result, Ok(Outcome::Memory(_) | Outcome::Item(_))) {
+            self.garbage.push(Box::new(result));
         }
     }
 
     /// Stops an operation, and ends it with `cause` put into an error that names it.
     pub fn abort(&mut self, id: TicketId, cause: Error) {
         let result = match self.tickets.job(id) {
-            None | Some(Job::Queued(_) | Job::Delivered(_)) => return,
+            None | Some(Job::Ended(_)) => return,
             Some(Job::Call(_)) => Err(self.abort_call(id, cause)),
             Some(Job::Transfer(_)) => Err(self.abort_transfer(id, cause)),
             Some(&mut Job::Reclaim(region)) => Err(self.quarantine_error(region, cause)),

@@ -257,7 +257,7 @@ impl<C: Carrier> Reliable<C> {
                 None
             }
             Err(error) => {
-                tracing::debug!(%error, "refused a connection");
+                petasos_na::log!(debug, %error, "refused a connection");
                 Some(Body::Reset(Reason::Refused))
             }
         }

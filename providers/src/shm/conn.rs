@@ -56,7 +56,9 @@ impl Rings {
         mut ring: impl FnMut(),
     ) -> Result<usize> {
         let (reader, mut count) = (&mut self.reader, 0);
-        while let Some(len) = reader.peek().filter(|_| count < limit) {
+        while count < limit
+            && let Some(len) = reader.peek()
+        {
             if len <= INLINE {
                 sink.frame(conn, &reader.inline()[..len]);
             } else if let Some(copy) = scratch.get_mut(..len).filter(|_| len <= Half::MAX_FRAME) {

@@ -87,7 +87,7 @@ impl Conn {
                     error.kind(),
                     io::ErrorKind::PermissionDenied | io::ErrorKind::Unsupported
                 ) {
-                    tracing::debug!(%error, "the peer's heap cannot be read, and comes through the ring");
+                    petasos_na::log!(debug, %error, "the peer's heap cannot be read, and comes through the ring");
                     theirs.heap_denied().store(1, Relaxed);
                 }
                 Err(use_the_ring())

@@ -37,8 +37,8 @@ const POLL_INTERVAL: Duration = Duration::from_micros(20);
 /// How long, and how often, a ring is polled after its last frame. The count keeps a ring hot
 /// while this thread is not running.
 const COOL_AFTER: (Duration, u64) = (Duration::from_millis(2), 64);
-/// The frames taken from one ring in one poll.
-const FRAME_TURN: usize = 64;
+/// The frames taken from one ring in one poll. They are answered while the peer sends more.
+const FRAME_TURN: usize = 16;
 /// From this size on, one copy and a round trip beat two copies through the ring.
 const DIRECT_THRESHOLD: usize = 16 << 10;
 const MAX_NAME: usize = 80;
@@ -281,6 +281,10 @@ impl Provider for Shm {
             }
             self.warm(id, now);
         }
+    }
+
+    fn times_its_sends(&self) -> bool {
+        false
     }
 
     fn is_drained(&mut self, _conn: ConnId) -> bool {

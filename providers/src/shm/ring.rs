@@ -5,13 +5,14 @@
 //! in a ring of bytes. The reader reports what it has consumed only now and then, and the writer
 //! looks only when it runs out of room.
 //!
-//! Frames are published in groups. The reader polls the first free slot, and a write to a polled
-//! line stalls the writer for a trip between the cores. So that slot is written last, once for the
-//! group, and says how many follow it; both sides fetch the other lines ahead of their use.
+//! Frames are published in groups. Touching a line that the other side has stalls a core for a trip
+//! between the two, but such trips overlap. So the writer gathers a group's slots and stores them
+//! together, the first one last, and the reader learns from that one which others to fetch.
 //!
 //! The other side may write anything at any time. Each side therefore keeps its own positions,
 //! and nothing that it reads from the memory is used as an index.
 
+use std::hint::black_box;
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
 
 /// The words of a slot.
@@ -20,9 +21,7 @@ pub(super) const SLOT_WORDS: usize = 8;
 pub(super) const INLINE: usize = (SLOT_WORDS - 1) * 8;
 
 /// The most frames in a group. A longer burst is published as it goes, so both sides can work.
-const GROUP: u64 = 16;
-/// How many slots ahead the writer fetches.
-const WRITE_AHEAD: u64 = 6;
+const GROUP: usize = 16;
 
 /// The words that the two sides share beside the slots.
 #[derive(Clone, Copy)]
@@ -55,8 +54,6 @@ pub(crate) trait Memory {
     fn slot(&self, index: usize) -> &[Self::Word; SLOT_WORDS];
     fn write(&self, offset: usize, from: &[u8]);
     fn read(&self, offset: usize, into: &mut [u8]);
-    /// A hint that this slot is about to be read, or written.
-    fn prefetch(&self, _index: usize, _to_write: bool) {}
 }
 
 /// A count of slots and of bytes since the ring began.
@@ -108,9 +105,9 @@ pub(crate) struct Writer<M> {
     consumed: Position,
     /// The ring bytes that the last refused frame needed.
     wanted: u64,
-    /// Where the unpublished group begins, and its first slot.
+    /// Where the unpublished group begins, and its slots.
     published: Position,
-    held: (u64, [u8; INLINE]),
+    group: Box<[(u64, [u8; INLINE]); GROUP]>,
 }
 
 impl<M: Memory> Writer<M> {
@@ -122,7 +119,7 @@ impl<M: Memory> Writer<M> {
             consumed: start,
             wanted: 0,
             published: start,
-            held: (0, [0; INLINE]),
+            group: Box::new([(0, [0; INLINE]); GROUP]),
         }
     }
 
@@ -134,8 +131,9 @@ impl<M: Memory> Writer<M> {
         if !self.fits() && !self.has_room() {
             return false;
         }
-        let (first, mut line) =
-            (self.written.sequence() << SEQUENCE_SHIFT | len as u64, [0; INLINE]);
+        let held = (self.written.slots - self.published.slots) as usize;
+        let (first, line) = &mut self.group[held % GROUP];
+        *first = self.written.sequence() << SEQUENCE_SHIFT | len as u64;
         if len > INLINE {
             self.copy_in(self.written.bytes, head);
             self.copy_in(self.written.bytes + head.len() as u64, body);
@@ -143,40 +141,32 @@ impl<M: Memory> Writer<M> {
             line[..head.len()].copy_from_slice(head);
             line[head.len()..len].copy_from_slice(body);
         }
-        if self.written.slots == self.published.slots {
-            self.held = (first, line);
-        } else {
-            self.store(self.written, first, &line);
-        }
-        self.memory.prefetch(self.written.index::<M>(WRITE_AHEAD), true);
         self.written.slots += 1;
         self.written.bytes += self.wanted;
-        if self.written.slots - self.published.slots >= GROUP
-            || 8 * (self.written.bytes - self.published.bytes) >= M::BYTES
-        {
+        if held + 1 == GROUP || 8 * (self.written.bytes - self.published.bytes) >= M::BYTES {
             self.publish();
         }
         true
     }
 
-    #[inline]
-    fn store(&self, at: Position, first: u64, line: &[u8; INLINE]) {
-        let slot = self.memory.slot(at.index::<M>(0));
-        for (word, bytes) in slot[1..].iter().zip(line.as_chunks().0) {
-            word.store(u64::from_le_bytes(*bytes), Relaxed);
-        }
-        // Pairs with the acquire in `Reader::peek`.
-        slot[0].store(first, Release);
-    }
-
-    #[inline]
+    #[inline(never)]
     fn publish(&mut self) {
-        if let Some(followers) = (self.written.slots - self.published.slots).checked_sub(1) {
-            self.store(self.published, self.held.0 | followers << FOLLOWERS_SHIFT, &self.held.1);
-            self.published = self.written;
-        }
+        let held = (self.written.slots - self.published.slots) as usize;
+        let Some((first, followers)) = self.group[..held].split_first() else { return };
+        let store = |ahead: u64, first: u64, line: &[u8; INLINE]| {
+            let slot = self.memory.slot(self.published.index::<M>(ahead));
+            for (word, bytes) in slot[1..].iter().zip(line.as_chunks().0) {
+                word.store(u64::from_le_bytes(*bytes), Relaxed);
+            }
+            // Pairs with the acquire in `Reader::peek`.
+            slot[0].store(first, Release);
+        };
+        (1..).zip(followers).for_each(|(ahead, (first, line))| store(ahead, *first, line));
+        store(0, first.0 | (followers.len() as u64) << FOLLOWERS_SHIFT, &first.1);
+        self.published = self.written;
     }
 
+    #[inline(never)]
     fn copy_in(&self, position: u64, bytes: &[u8]) {
         let (offset, before) = wrap::<M>(position, bytes.len());
         self.memory.write(offset, &bytes[..before]);
@@ -235,8 +225,8 @@ impl<M: Memory> Reader<M> {
         if first >> SEQUENCE_SHIFT != self.consumed.sequence() {
             return None;
         }
-        for ahead in 1..=(first >> FOLLOWERS_SHIFT) % GROUP {
-            self.memory.prefetch(self.consumed.index::<M>(ahead), false);
+        for ahead in 0..(first >> FOLLOWERS_SHIFT) % GROUP as u64 {
+            black_box(self.memory.slot(self.consumed.index::<M>(ahead + 1))[0].load(Relaxed));
         }
         Some((first & LEN_MASK) as usize)
     }
@@ -269,6 +259,7 @@ impl<M: Memory> Reader<M> {
         due && self.report()
     }
 
+    #[inline(never)]
     fn report(&mut self) -> bool {
         self.reported = self.consumed;
         // Each pairs with its acquire in `Writer::has_room`.

@@ -106,23 +106,6 @@ impl Memory for Half {
         &self.words().slots[index]
     }
 
-    #[cfg(target_arch = "x86_64")]
-    #[inline]
-    fn prefetch(&self, index: usize, to_write: bool) {
-        let line = self.slot(index).as_ptr();
-        // SAFETY: a prefetch changes nothing that a program can see, and never faults.
-        unsafe {
-            match to_write {
-                true => {
-                    std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly))
-                }
-                false => {
-                    std::arch::asm!("prefetcht0 [{}]", in(reg) line, options(nostack, preserves_flags, readonly))
-                }
-            }
-        }
-    }
-
     fn write(&self, offset: usize, from: &[u8]) {
         // SAFETY: `bytes` checks the range, and no reference to those bytes ever exists. A peer
         // that breaks the protocol can only change what it reads itself.

@@ -109,7 +109,7 @@ impl State {
     }
 
     pub fn violated(&mut self, how: &'static str) {
-        tracing::error!("an engine on a simulated network {how}");
+        petasos_na::log!(error, "an engine on a simulated network {how}");
         self.violation.get_or_insert(how);
     }
 

@@ -209,6 +209,10 @@ impl Provider for Tcp {
         }
     }
 
+    fn times_its_sends(&self) -> bool {
+        false
+    }
+
     fn is_drained(&mut self, conn: ConnId) -> bool {
         self.conns.get(conn.0).is_none_or(|conn| conn.stream.is_drained())
     }

@@ -85,7 +85,7 @@ impl Socket {
                     self.has_errors = true;
                     failures += 1;
                     if failures > 2 {
-                        tracing::trace!(%error, to = %path.remote, "a datagram was not sent");
+                        petasos_na::log!(trace, %error, to = %path.remote, "a datagram was not sent");
                         gone += 1;
                     }
                 }
