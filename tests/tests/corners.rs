@@ -153,3 +153,48 @@ fn scope_ends_though_a_live_peer_never_gives_its_loan_back() {
     let error = pull.unwrap().wait().unwrap_err();
     assert!(error.to_string().contains("did not let go"), "{error}");
 }
+
+#[test]
+fn push_that_was_given_up_does_not_undo_a_later_one() {
+    let rig = Rig::new("shm://", Mode::Manual);
+    let (owner, client) = (rig.listening().build().unwrap(), rig.client());
+    let sink = owner.expose_write(vec![0; 8 << 20]).unwrap();
+    let peer = client.peer(owner.addr()).unwrap();
+    let step = |engine: &Engine| engine.progress(Duration::ZERO).unwrap();
+    let push = |offset: u64, byte, len| {
+        peer.push(vec![byte; len], &sink.handle().slice(offset..).unwrap()).start()
+    };
+    let finish = |push: petasos::Pending<Vec<u8>>| {
+        while step(&owner) | step(&client) | !push.is_finished() {}
+        push.wait().unwrap();
+    };
+    finish(push(0, 1, 1));
+
+    let given_up = push(0, 2, 8 << 20);
+    step(&owner);
+    drop(given_up);
+    finish(push(7 << 20, 3, 4096));
+    assert!(sink.reclaim().wait().unwrap()[7 << 20..][..4096] == [3; 4096]);
+}
+
+#[test]
+fn unregistering_drops_the_handler_even_from_inside_it() {
+    const LEAVE: Rpc<bool, ()> = Rpc::new("leave");
+    let pair = Rig::new("shm://", Mode::Background).pair();
+    for from_inside in [false, true] {
+        let state = std::sync::Arc::new(());
+        let held = state.clone();
+        let handler = async move |call: petasos::Call, leave| {
+            let _held = held;
+            if leave { call.engine().unregister(LEAVE) } else { Ok(()) }
+        };
+        pair.server.register(LEAVE, handler).unwrap();
+        pair.peer.call(LEAVE, &from_inside).wait().unwrap();
+        if !from_inside {
+            pair.server.unregister(LEAVE).unwrap();
+        }
+        assert_eq!(std::sync::Arc::strong_count(&state), 1);
+        let error = petasos::Error::from(pair.peer.call(LEAVE, &false).wait().unwrap_err());
+        assert_eq!(error.kind(), ErrorKind::UnknownRpc);
+    }
+}

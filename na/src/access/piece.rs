@@ -205,14 +205,15 @@ impl State {
         }
     }
 
-    /// Counts a tick against each loan that a scope over borrowed memory is waiting for, and
+    /// Counts a tick against each loan or one-sided transfer that a scope over borrowed memory is waiting for, and
     /// returns the longest such wait. A scope has no timeout, so in the end the link must close.
     pub fn age_overdue_loans(&mut self, link: LinkId, tick: Duration) -> Duration {
         let mut longest = Duration::ZERO;
         let lanes = self.links.get(link).map(|link| &link.lanes);
         for id in lanes.into_iter().flat_map(|lanes| lanes.theirs.iter().flatten()) {
-            if let Some(piece @ &mut Piece { step: Step::Lent(_), failure: Some(_), .. }) =
-                self.pieces.get_mut(*id)
+            if let Some(
+                piece @ &mut Piece { step: Step::Lent(_) | Step::Direct, failure: Some(_), .. },
+            ) = self.pieces.get_mut(*id)
                 && let Some(region) = piece.region.and_then(|id| self.regions.table.get(id))
                 && region.memory.is_borrowed()
             {

@@ -137,8 +137,9 @@ impl Node {
             None => target.resolve(state),
             Some(error) => Err(error),
         };
-        let call =
-            OutgoingCall { name, link: link.as_ref().ok().copied(), one_way, payload, slot: None };
+        let id = link.as_ref().ok().copied();
+        let reentrant = served.is_some() && id.is_some_and(|id| state.is_loopback(id));
+        let call = OutgoingCall { name, link: id, one_way, reentrant, payload, slot: None };
         let ticket = state.tickets.issue(Job::Call(call), deadline, served.filter(|_| !one_way));
         state.counters.calls_started += 1;
         match link {

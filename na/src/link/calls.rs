@@ -18,6 +18,8 @@ use crate::state::{Job, Outcome, State, TicketId, Tickets};
 /// Requests above this size also count against a link's bytes: together, one largest message.
 pub(super) const WEIGHTLESS: usize = 4096;
 
+const MAX_SLOTS: usize = 1 << u16::BITS;
+
 pub(super) fn weight(len: usize) -> usize {
     if len > WEIGHTLESS { len } else { 0 }
 }
@@ -27,6 +29,9 @@ pub(crate) struct OutgoingCall {
     pub name: &'static str,
     pub link: Option<LinkId>,
     pub one_way: bool,
+    /// Whether a handler makes it to its own engine. The calls that hold the credits may be waiting
+    /// for it, so it needs none.
+    pub reentrant: bool,
     /// The request, and then the buffer for its reply.
     pub payload: Payload,
     pub slot: Option<u16>,
@@ -74,12 +79,25 @@ impl State {
         let Some(link) = self.links.get_mut(id) else { return };
         let (watched, first) = (link.vitals.watched, link.calls.queue.is_empty());
         if !first || link.calls.outgoing.is_some() || self.send_request(id, ticket).is_none() {
-            self.links.get_mut(id).into_iter().for_each(|it| it.calls.queue.push_back(ticket));
+            self.queue_call(id, ticket);
         }
         if !watched {
             self.watch_link(id);
         }
         self.after_post(id);
+    }
+
+    fn queue_call(&mut self, id: LinkId, ticket: TicketId) {
+        let Some(queue) = self.links.get_mut(id).map(|link| &mut link.calls.queue) else { return };
+        let is_ordinary = |id: &TicketId| {
+            let job = self.tickets.table.get(*id).map(|ticket| &ticket.job);
+            matches!(job, Some(Job::Call(call)) if !call.reentrant)
+        };
+        if is_ordinary(&ticket) {
+            return queue.push_back(ticket);
+        }
+        queue.insert(queue.iter().position(is_ordinary).unwrap_or(queue.len()), ticket);
+        self.mark_dirty(id);
     }
 
     pub(super) fn pump_request(&mut self, id: LinkId) -> usize {
@@ -114,7 +132,9 @@ impl State {
             self.abort(ticket_id, error);
             return Some(0);
         }
-        if calls.slots.len() >= calls.credits || calls.weight + weight(len) > calls.max_message {
+        let beyond =
+            calls.slots.len() >= calls.credits || calls.weight + weight(len) > calls.max_message;
+        if beyond && !(call.reentrant && calls.slots.len() < MAX_SLOTS) {
             return None;
         }
         let slot = calls.slots.vacant_key() as u16;

@@ -99,6 +99,11 @@ impl State {
         }
     }
 
+    /// Whether a link leads to this engine itself.
+    pub fn is_loopback(&self, id: LinkId) -> bool {
+        self.links.get(id).and_then(|link| self.ports.get(link.port)).is_some_and(|it| it.loopback)
+    }
+
     /// Notes that something arrived, and returns the link unless it has failed.
     #[inline]
     pub fn hear(&mut self, id: LinkId) -> Option<&mut Link> {

@@ -26,6 +26,8 @@ const SPARE_FRAMES: usize = 1024;
 pub(crate) struct Outbox {
     control: VecDeque<Payload>,
     replies: VecDeque<Outgoing>,
+    /// The bytes of those.
+    pub(super) reply_bytes: usize,
     /// 0 until the connection is up.
     max_frame: usize,
     /// Whether the provider refused a frame, and has not yet said that there is room.
@@ -132,6 +134,7 @@ impl State {
         let head = Head::new(Kind::Reply, 0, slot, payload.len() as u32);
         if payload.len() > SHORT_REPLY {
             self.counters.buffered_bytes += payload.len() as u64;
+            link.outbox.reply_bytes += payload.len();
             link.outbox.replies.push_back(Outgoing { slot, payload, sent: None });
             self.after_queueing(id);
         } else if wire!(self, link)
@@ -145,7 +148,7 @@ impl State {
     fn after_queueing(&mut self, id: LinkId) {
         let Some(Link { outbox, calls, .. }) = self.links.get(id) else { return };
         let bound = self.limits.max_calls_per_peer + 2 * calls.credits + SPARE_FRAMES;
-        if outbox.control.len() + outbox.replies.len() > bound {
+        if outbox.control.len() + outbox.replies.len() > bound && !self.is_loopback(id) {
             self.fail_link(id, violation("the peer asks for more without reading the answers"));
         }
         self.mark_dirty(id);
@@ -231,10 +234,18 @@ impl State {
             wire!(self, link).map(|mut it| reply.send(&mut it, head.as_bytes(), Kind::ReplyMore));
         let sent = reply.sent.unwrap_or(0) - before;
         match step {
-            Some(Ok(true)) => self.counters.buffered_bytes -= reply.payload.len() as u64,
+            Some(Ok(true)) => self.forget_reply(id, &reply),
             _ => link.outbox.replies.push_front(reply),
         }
         sent
+    }
+
+    fn forget_reply(&mut self, id: LinkId, reply: &Outgoing) {
+        self.counters.buffered_bytes -= reply.payload.len() as u64;
+        self.links
+            .get_mut(id)
+            .into_iter()
+            .for_each(|it| it.outbox.reply_bytes -= reply.payload.len());
     }
 
     /// Replaces a long reply that nobody waits for any more by `error`, unless it has begun.
@@ -244,7 +255,7 @@ impl State {
         };
         let found = replies.iter().position(|reply| reply.slot == slot && reply.sent.is_none());
         if let Some(reply) = found.and_then(|index| replies.remove(index)) {
-            self.counters.buffered_bytes -= reply.payload.len() as u64;
+            self.forget_reply(id, &reply);
             self.send_control(id, Head::error(Kind::Failure, slot, &error()));
         }
     }
@@ -259,8 +270,9 @@ impl State {
     }
 
     pub(super) fn discard_outbox(&mut self, id: LinkId) {
-        for reply in self.links.get_mut(id).into_iter().flat_map(|it| it.outbox.replies.drain(..)) {
-            self.counters.buffered_bytes -= reply.payload.len() as u64;
+        while let Some(reply) = self.links.get_mut(id).and_then(|it| it.outbox.replies.pop_front())
+        {
+            self.forget_reply(id, &reply);
         }
     }
 

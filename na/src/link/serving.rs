@@ -77,9 +77,10 @@ impl State {
         let (slot, len) = (usize::from(head.slot.get()), head.len.get() as usize);
         let Some(link) = self.links.get_mut(id) else { return Ok(()) };
         let serving = &mut link.serving;
-        if slot >= self.limits.max_calls_per_peer
+        let beyond = slot >= self.limits.max_calls_per_peer
+            || serving.weight + weight(len) > self.limits.max_message();
+        if beyond && !self.ports[link.port].loopback
             || serving.slots.get(slot).is_some_and(Option::is_some)
-            || serving.weight + weight(len) > self.limits.max_message()
             || serving.incoming.is_some()
         {
             return Err(violation("a request is out of turn or beyond the sender's credits"));
@@ -123,6 +124,21 @@ impl State {
     #[inline]
     fn has_room(&self, len: usize) -> bool {
         self.counters.buffered_bytes + len as u64 <= self.limits.max_buffered
+    }
+
+    /// A link may queue only as much as it leaves free, so one that does not read cannot take all.
+    fn has_room_for_reply(&self, id: LinkId, len: usize) -> bool {
+        self.has_room(len + self.links.get(id).map_or(0, |link| link.outbox.reply_bytes))
+    }
+
+    /// Frees what has arrived of a long request whose deadline has passed. The rest is discarded.
+    pub(super) fn expire_incoming(&mut self, id: LinkId) {
+        let entry = self.links.get_mut(id).and_then(|link| link.serving.incoming.as_deref_mut());
+        if let Some((incoming, _)) = entry.filter(|(_, deadline)| *deadline <= self.now) {
+            self.counters.buffered_bytes -= incoming.held() as u64;
+            let text = "the deadline passed before the request had arrived";
+            incoming.bytes = Err(Error::new(ErrorKind::TimedOut, text));
+        }
     }
 
     fn refuse(&mut self, id: LinkId, slot: u16, error: &Error) {
@@ -223,7 +239,10 @@ impl State {
             Ok(reply) if reply.len() > max_message => {
                 too_large(reply.len(), max_message, "caller").context("the reply").mark_as_run()
             }
-            Ok(reply) if weight(reply.len()) > 0 && !self.has_room(reply.len()) => {
+            Ok(reply)
+                if weight(reply.len()) > 0
+                    && !self.has_room_for_reply(served.link, reply.len()) =>
+            {
                 overloaded().mark_as_run()
             }
             Ok(reply) => {

@@ -92,6 +92,7 @@ impl State {
     /// Returns whether to go on watching.
     fn check_link(&mut self, id: LinkId) -> bool {
         let (tick, timeout) = (self.tick(), self.limits.peer_timeout);
+        self.expire_incoming(id);
         let overdue = self.age_overdue_loans(id, tick);
         let Some(link) = self.links.get_mut(id) else { return false };
         let tickets = &mut self.tickets;

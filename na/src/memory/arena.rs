@@ -19,17 +19,21 @@ impl Mapping {
         let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         fs::ftruncate(&file, len as u64)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
-        Ok((Self::open(file.as_fd(), true)?, file))
+        Ok((Self::open(file.as_fd(), true, len as u64)?, file))
     }
 
-    /// Maps a file, which may come from a peer: it is refused unless it is sealed against shrinking.
-    pub fn open(file: BorrowedFd<'_>, writable: bool) -> io::Result<Self> {
+    /// Maps a file, which may come from a peer: it is refused unless it is sealed against shrinking,
+    /// and has at most `max_len` bytes.
+    pub fn open(file: BorrowedFd<'_>, writable: bool, max_len: u64) -> io::Result<Self> {
         // A file of huge pages can be sealed too, and still faults when those run out.
         let ordinary = fs::fstatfs(file)?.f_type as u64 == libc::TMPFS_MAGIC as u64;
         if !ordinary || !fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK) {
             return Err(io::Error::other("the shared memory is not a sealed memory file"));
         }
         let len = usize::try_from(fs::fstat(file)?.st_size).map_err(io::Error::other)?;
+        if len as u64 > max_len {
+            return Err(io::Error::other("the shared memory is too large"));
+        }
         let write = if writable { ProtFlags::WRITE } else { ProtFlags::empty() };
         // SAFETY: the kernel picks the address, so no existing memory changes.
         let start = unsafe {
@@ -96,8 +100,8 @@ mod tests {
     #[test]
     fn peer_can_read_an_arena_but_not_write_or_shrink_it() {
         let arena = Arena::new(8192).unwrap();
-        assert_eq!(Mapping::open(arena.file(), false).unwrap().span().len(), 8192);
-        assert!(Mapping::open(arena.file(), true).is_err());
+        assert_eq!(Mapping::open(arena.file(), false, 8192).unwrap().span().len(), 8192);
+        assert!(Mapping::open(arena.file(), true, 8192).is_err());
         assert!(fs::ftruncate(arena.file(), 0).is_err());
         assert!(rustix::io::pwrite(arena.file(), b"x", 0).is_err());
     }
@@ -106,6 +110,6 @@ mod tests {
     fn file_that_could_shrink_is_not_mapped() {
         let file = fs::memfd_create("test", MemfdFlags::ALLOW_SEALING).unwrap();
         fs::ftruncate(&file, 4096).unwrap();
-        assert!(Mapping::open(file.as_fd(), false).is_err());
+        assert!(Mapping::open(file.as_fd(), false, 4096).is_err());
     }
 }

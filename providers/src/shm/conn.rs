@@ -3,11 +3,12 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
-use petasos_na::provider::{ConnId, Credentials, Mapping, PLACED_HEAD, Sink, Time};
+use petasos_na::provider::{ConnId, Credentials, PLACED_HEAD, Sink, Time};
 use petasos_na::{Error, ErrorKind, Result};
 use socket2::Socket;
 
 use super::notice::{self, Notice};
+use super::pools::PeerPool;
 use super::ring::{INLINE, Memory, Reader, Writer};
 use super::segment::{self, Half};
 
@@ -31,7 +32,7 @@ pub(super) struct Conn {
     pub loans: u128,
     /// The ids of our pools that the peer has been given, and its pools that we have mapped.
     pub shared_pools: Vec<u64>,
-    pub pools: Vec<(u64, Mapping)>,
+    pub pools: Vec<(u64, PeerPool)>,
 }
 
 pub(crate) struct Rings {
@@ -126,10 +127,8 @@ impl Conn {
                 notice::WRONG_VERSION => return Err(wrong_version(number)),
                 notice::WRONG_USER => return Err(wrong_user(number)),
                 notice::POOL if self.pools.len() < MAX_POOLS => {
-                    // A pool that cannot be mapped is read through the ring instead.
-                    let mapping =
-                        notice.file.and_then(|file| Mapping::open(file.as_fd(), false).ok());
-                    self.pools.extend(mapping.map(|mapping| (number, mapping)));
+                    let pool = notice.file.and_then(|file| PeerPool::map(file.as_fd()));
+                    self.pools.extend(pool.map(|pool| (number, pool)));
                 }
                 notice::POOL_GONE => self.pools.retain(|(id, _)| *id != number),
                 _ => {}

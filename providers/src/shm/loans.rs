@@ -2,7 +2,7 @@
 //!
 //! Pool memory is mapped and copied; other memory is read with `process_vm_readv`. The lender keeps
 //! each loan's key in a shared word, and clears it to end the loan. The reader checks that word
-//! after copying, so it never reports bytes that were read too late.
+//! before and after copying, so it never reports bytes that were read too late.
 
 use std::io;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use petasos_na::provider::{
 use petasos_na::{Error, ErrorKind, Result};
 
 use super::conn::{Conn, MAX_POOLS};
-use super::segment::MAX_LOANS;
+use super::segment::{Half, MAX_LOANS};
 use super::{Shm, notice};
 
 /// The bytes copied in one poll. Frames get their turn in between.
@@ -61,6 +61,8 @@ impl Shm {
 
 impl Conn {
     fn read_loan(&mut self, local: Span, remote: Grant, user: u32) -> Result<()> {
+        // What the lender has sent since it ended the loan may lie in `local` by now.
+        self.check_loan(remote)?;
         let result = match remote.extra & 1 {
             1 => self.copy_from_pool(local, remote),
             // Reading another user's process with our rights could reveal what it cannot read itself.
@@ -69,30 +71,30 @@ impl Conn {
             }
             _ => Err(io::ErrorKind::PermissionDenied.into()),
         };
-        let theirs = &self.rings.as_ref().ok_or_else(use_the_ring)?.reader.memory;
         // Pairs with the fence in `end_loan`: if the copy saw a later write, this sees the 0.
         fence(Acquire);
-        let lasted = theirs.loan(remote.key).load(Relaxed) == remote.key && remote.key != 0;
-        if !lasted || result.is_err() {
+        let lasted = self.check_loan(remote);
+        if lasted.is_err() || result.is_err() {
             // SAFETY: the caller of `start` keeps `local` valid and to ourselves.
             unsafe { local.as_mut_slice() }.fill(0);
         }
-        match result {
-            _ if !lasted => {
-                Err(Error::new(ErrorKind::Revoked, "the owner has reclaimed the memory"))
+        let theirs = lasted?;
+        result.map_err(|error| {
+            if matches!(error.kind(), io::ErrorKind::PermissionDenied | io::ErrorKind::Unsupported) {
+                petasos_na::log!(debug, %error, "the peer's heap cannot be read, and comes through the ring");
+                theirs.heap_denied().store(1, Relaxed);
             }
-            Ok(()) => Ok(()),
-            Err(error) => {
-                if matches!(
-                    error.kind(),
-                    io::ErrorKind::PermissionDenied | io::ErrorKind::Unsupported
-                ) {
-                    petasos_na::log!(debug, %error, "the peer's heap cannot be read, and comes through the ring");
-                    theirs.heap_denied().store(1, Relaxed);
-                }
-                Err(use_the_ring())
-            }
+            use_the_ring()
+        })
+    }
+
+    /// The lender's half of the segment, if this loan of its still lasts.
+    fn check_loan(&self, Grant { key, .. }: Grant) -> Result<&Half> {
+        let theirs = &self.rings.as_ref().ok_or_else(use_the_ring)?.reader.memory;
+        if key == 0 || theirs.loan(key).load(Acquire) != key {
+            return Err(Error::new(ErrorKind::Revoked, "the owner has reclaimed the memory"));
         }
+        Ok(theirs)
     }
 
     fn copy_from_pool(&mut self, local: Span, remote: Grant) -> io::Result<()> {

@@ -9,6 +9,7 @@ mod loans;
 #[cfg(test)]
 mod model;
 mod notice;
+mod pools;
 mod ring;
 pub(crate) mod segment;
 

@@ -49,7 +49,7 @@ pub(crate) fn create() -> io::Result<([Half; 2], OwnedFd)> {
 
 /// Maps a peer's segment.
 pub(crate) fn open(file: BorrowedFd<'_>) -> io::Result<[Half; 2]> {
-    halves(Mapping::open(file, true)?)
+    halves(Mapping::open(file, true, SIZE as u64)?)
 }
 
 fn halves(mapping: Mapping) -> io::Result<[Half; 2]> {
