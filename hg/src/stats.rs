@@ -147,6 +147,8 @@ impl Tally {
 
 #[cfg(test)]
 mod tests {
+    use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
     use super::*;
 
     #[test]
@@ -161,7 +163,7 @@ mod tests {
     fn sampling_keeps_counts_exact_and_the_mean_close() {
         let (tally, mut sampler, mut timed) = (Tally::new(), Sampler::default(), 0);
         for call in 0..100_000u64 {
-            let slow = call.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(17).is_multiple_of(10);
+            let slow = BuildHasherDefault::<DefaultHasher>::new().hash_one(call).is_multiple_of(10);
             let time = Duration::from_nanos(if slow { 9_100 } else { 100 });
             timed += u32::from(sampler.is_due());
             sampler.record(&tally, sampler.is_due().then_some(time), call % 4 != 0);
