@@ -5,7 +5,10 @@
 //! `unstable-provider` feature adds `provider`, for transports, and `engine`, for the layers above;
 //! both may change in any release.
 // Without the feature nothing can build an engine, so most of the crate goes unused.
-#![cfg_attr(not(feature = "unstable-provider"), allow(dead_code, unused_imports))]
+#![cfg_attr(
+    not(feature = "unstable-provider"),
+    allow(dead_code, unused_imports, unfulfilled_lint_expectations)
+)]
 
 #[macro_use]
 mod log;
