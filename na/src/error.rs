@@ -19,12 +19,12 @@ macro_rules! kinds {
         pub enum ErrorKind { $($(#[$doc])* $name,)* }
 
         /// The number that stands for `kind` on the wire. It is never 0, which means success.
-        pub fn kind_to_code(kind: ErrorKind) -> u8 {
+        pub(crate) fn kind_to_code(kind: ErrorKind) -> u8 {
             match kind { $(ErrorKind::$name => $code,)* }
         }
 
         /// The kind for a number from the wire. A kind from a later release reads as `Other`.
-        pub fn kind_from_code(code: u8) -> ErrorKind {
+        pub(crate) fn kind_from_code(code: u8) -> ErrorKind {
             match code { $($code => ErrorKind::$name,)* _ => ErrorKind::Other }
         }
     };

@@ -17,7 +17,6 @@ pub use self::operation::{Decoder, Finish};
 pub use self::post::{Remote, Signal, Work};
 pub use self::target::Target;
 pub use crate::access::{Action, Extent, Permission, Planner, Way};
-pub use crate::error::{kind_from_code, kind_to_code};
 pub use crate::frame::Key;
 use crate::link::{PeerInfo, ServedId};
 pub use crate::memory::{AtomicOp, Backing, Memory, Words};
