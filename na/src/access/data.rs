@@ -106,7 +106,7 @@ impl State {
 
     /// Where the body of a frame belongs, if it is data and that place is contiguous.
     pub fn place_data(&mut self, link: LinkId, head: &[u8], len: usize) -> Option<&mut [u8]> {
-        self.hear(link)?;
+        self.on_frame_begun(link, head.len() + len).then_some(())?;
         let (head, _) = Head::parse(head).ok().filter(|(head, _)| head.kind == Kind::Data)?;
         let (id, at) = self.destination(link, head, len).ok()??;
         let piece = self.pieces.get_mut(id)?;

@@ -31,7 +31,7 @@ pub(crate) use self::watch::Watch;
 use crate::access::Lanes;
 use crate::error::{Error, Result};
 use crate::frame::{Head, Kind, violation};
-use crate::provider::{ConnId, ConnInfo};
+use crate::provider::{ConnId, ConnInfo, MIN_FRAME};
 use crate::state::State;
 use crate::table::id;
 
@@ -108,8 +108,23 @@ impl State {
     #[inline]
     pub fn hear(&mut self, id: LinkId) -> Option<&mut Link> {
         let link = self.links.get_mut(id).filter(|link| link.failure.is_none())?;
-        link.vitals.heard = true;
+        (link.vitals.heard, link.vitals.in_frame) = (true, false);
         Some(link)
+    }
+
+    /// Notes that a frame of `len` bytes has begun to arrive, and returns whether its link lives.
+    #[inline]
+    pub fn on_frame_begun(&mut self, id: LinkId, len: usize) -> bool {
+        let Some(link) = self.hear(id) else { return false };
+        // Only a peer that has been admitted may have the provider collect a long one.
+        if link.peer().is_none() && len > MIN_FRAME {
+            self.fail_link(id, violation("the handshake is not that of Petasos"));
+            return false;
+        }
+        if !link.vitals.watched {
+            self.watch_link(id);
+        }
+        self.links.get_mut(id).map(|link| link.vitals.in_frame = true).is_some()
     }
 
     /// Acts on a frame. An error ends the link.

@@ -33,6 +33,8 @@ pub(super) struct Vitals {
     /// Since the last tick: whether anything arrived; whether it was part of a long message.
     pub heard: bool,
     pub assembled: bool,
+    /// Whether the provider holds the beginning of a frame.
+    pub in_frame: bool,
     /// Whether the peer owes a sign of life although there is no work.
     probed: bool,
     greeting: Duration,
@@ -138,7 +140,11 @@ impl State {
 
 impl Link {
     fn is_busy(&self) -> bool {
-        self.calls.is_busy() || self.serving.is_busy() || self.lanes.is_busy() || self.outbox.full
+        self.calls.is_busy()
+            || self.serving.is_busy()
+            || self.lanes.is_busy()
+            || self.outbox.full
+            || self.vitals.in_frame
     }
 
     fn count_tick(&mut self, tick: Duration, busy: bool) {
