@@ -94,8 +94,9 @@ impl FromStr for Addr {
             let shown = printable(&text.as_bytes()[..text.len().min(200)]);
             Error::new(ErrorKind::InvalidInput, format!("\"{shown}\" is not an address: {reason}"))
         };
+        let too_long = || invalid(&format!("it is longer than {MAX_ADDR_LEN} bytes"));
         if text.len() > MAX_ADDR_LEN {
-            return Err(invalid(&format!("it is longer than {MAX_ADDR_LEN} bytes")));
+            return Err(too_long());
         }
         let parts = text.trim_start_matches('\u{feff}').split(',').map(str::trim);
         let list = parts.filter(|part| !part.is_empty()).map(Endpoint::parse);
@@ -103,7 +104,9 @@ impl FromStr for Addr {
         if list.len() > MAX_ENDPOINTS {
             return Err(invalid(&format!("it lists more than {MAX_ENDPOINTS} endpoints")));
         }
-        Ok(Self(list))
+        // A bare scheme grows as it is written out, and a peer must be able to read that.
+        let addr = Self(list);
+        if addr.to_string().len() > MAX_ADDR_LEN { Err(too_long()) } else { Ok(addr) }
     }
 }
 
@@ -187,6 +190,7 @@ mod tests {
             ("tcp://a b:1", "has a space"),
             (&"tcp,".repeat(33), "more than 32"),
             (&"x".repeat(3000), "longer than 2048"),
+            (&"x".repeat(2047), "longer than 2048"),
         ] {
             let error = text.parse::<Addr>().unwrap_err();
             assert_eq!(error.kind(), ErrorKind::InvalidInput);
