@@ -1,19 +1,17 @@
 //! Connections over connected endpoints: one for each peer, made by libfabric's connection manager.
 
-use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use petasos_na::provider::{self, ConnId, Sink, Time};
 use petasos_na::{Error, ErrorKind, Result};
 use zerocopy::IntoBytes;
 
-use super::ofi::{Endpoint, Errno, Event, EventQueue, Info, Listener};
+use super::ofi::{Endpoint, Errno, Event, EventQueue, Info, Listener, Queue};
 use super::port::{Connector, Fabric, OWN_RECEIVES, Path, Port, SEND_QUEUE, State};
 use super::route::Scheme;
 use super::wire::Hello;
 use super::{explain, names};
 use crate::host;
-use crate::poller::{Interest, Poller};
 
 /// How often a busy engine reads the event queue, which takes a system call.
 const EVENT_PAUSE: Duration = Duration::from_micros(200);
@@ -23,7 +21,6 @@ const MAX_EVENTS: usize = 16;
 pub(super) struct Connected {
     listeners: Vec<Listener>,
     events: EventQueue,
-    poller: Poller,
     next_read: Time,
 }
 
@@ -37,11 +34,7 @@ pub(super) fn start(port: Port) -> Result<Fabric<Connected>> {
     let device = &port.device;
     let events = EventQueue::open(device.info.library, &device.domain)
         .map_err(|errno| explain::call("open an event queue", errno))?;
-    let poller = Poller::new()?;
-    for queue in [&device.completions.queue, &events.queue] {
-        queue.descriptor().map_or(Ok(()), |descriptor| poller.add(descriptor, 0, Interest::IN))?;
-    }
-    port.start(Connected { listeners: Vec::new(), events, poller, next_read: Time::ZERO })
+    port.start(Connected { listeners: Vec::new(), events, next_read: Time::ZERO })
 }
 
 impl Connected {
@@ -182,7 +175,7 @@ impl Connector for Connected {
         port.device.arm(&self.events.queue, port.now)
     }
 
-    fn descriptor<'a>(&'a self, _: &'a Port) -> Option<BorrowedFd<'a>> {
-        Some(self.poller.descriptor())
+    fn queue(&self) -> Option<&Queue> {
+        Some(&self.events.queue)
     }
 }

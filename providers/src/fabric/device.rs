@@ -117,7 +117,12 @@ impl Device {
         match queue.arm() {
             Ok(()) => Time::NEVER,
             Err(Errno::AGAIN) => Time::ZERO,
-            Err(_) => now + ((now - self.last_active) / 8).clamp(POLL_PAUSES.0, POLL_PAUSES.1),
+            Err(_) => self.next_poll(now),
         }
+    }
+
+    /// When to poll a queue that wakes nobody.
+    pub fn next_poll(&self, now: Time) -> Time {
+        now + ((now - self.last_active) / 8).clamp(POLL_PAUSES.0, POLL_PAUSES.1)
     }
 }

@@ -8,7 +8,7 @@ use petasos_na::provider::{Endpoint, Reach, Role, Route};
 use petasos_na::{Error, ErrorKind, Result};
 
 use super::ofi::abi::{FI_PROTO_IB_UD, FI_PROTO_SHM};
-use super::ofi::{Info, Kind, Library, Query};
+use super::ofi::{Info, Kind, Library, Query, check_descriptors};
 use super::{FabricConfig, profile};
 use crate::host;
 
@@ -68,6 +68,7 @@ impl Scheme {
         if !found.is_empty() {
             return Ok(found);
         }
+        check_descriptors().map_err(|error| error.context(format_args!("{self}://")))?;
         let mut domains: Vec<_> = any.run(library).iter().flatten().map(domain_of).collect();
         domains.sort();
         domains.dedup();

@@ -2,10 +2,11 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::fmt::{self, Display};
-use std::mem;
 use std::sync::OnceLock;
+use std::{io, mem};
 
 use petasos_na::{Error, ErrorKind, Result};
+use rustix::event::{EventfdFlags, eventfd};
 
 use super::abi::{FI_EOTHER, fi_fabric_attr, fi_info, fid_fabric};
 use super::environment::Settings;
@@ -14,6 +15,8 @@ use super::{Kind, Query};
 
 /// The newest interface that we ask for: the one whose headers the declarations are tested against.
 const INTERFACE: Version = Version(1, 17);
+
+const SPARE_DESCRIPTORS: usize = 8;
 
 static LOADED: OnceLock<Result<Library>> = OnceLock::new();
 
@@ -98,6 +101,10 @@ impl Library {
     /// The library, which stays loaded once it is.
     pub fn get() -> Result<&'static Self> {
         static STARTED: OnceLock<()> = OnceLock::new();
+        if STARTED.get().is_none() {
+            // It looks for its providers only once, and would pass over those that it cannot open.
+            check_descriptors().map_err(|error| error.context("cannot load libfabric"))?;
+        }
         let loaded = LOADED.get_or_init(|| keeping_signals(|| Self::load(c"libfabric.so.1")));
         let library = loaded.as_ref().map_err(Error::clone)?;
         // The core reads its settings at the first query, and verbs at the first one about it.
@@ -140,6 +147,13 @@ impl Library {
         let Version(major, minor) = self.version.min(INTERFACE);
         u32::from(major) << 16 | u32::from(minor)
     }
+}
+
+/// An error if too few descriptors are left for libfabric to find out what this host has. It would
+/// report that only as finding nothing.
+pub(crate) fn check_descriptors() -> Result<()> {
+    let open = |_| eventfd(0, EventfdFlags::CLOEXEC).map_err(io::Error::from);
+    Ok((0..SPARE_DESCRIPTORS).map(open).collect::<io::Result<Vec<_>>>().map(drop)?)
 }
 
 /// # Safety

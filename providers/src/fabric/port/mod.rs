@@ -1,5 +1,6 @@
 //! What connected and unconnected endpoints share: the connections and their [`Provider`].
 
+mod alarm;
 mod lifecycle;
 mod opening;
 mod receiving;
@@ -14,6 +15,7 @@ use petasos_na::provider::{self, Caps, ConnId, ConnInfo, Full, OpId, Provider, R
 use petasos_na::{Error, ErrorKind, Result};
 use slab::Slab;
 
+use self::alarm::Alarm;
 pub(super) use self::lifecycle::State;
 use self::opening::Opening;
 pub(super) use self::receiving::OWN_RECEIVES;
@@ -25,7 +27,7 @@ use super::contexts::Contexts;
 use super::device::{Device, MAX_OPERATIONS};
 use super::explain;
 use super::ofi::abi::{FI_MR_ENDPOINT, FI_MR_PROV_KEY, FI_PROTO_IWARP, FI_PROTO_RDMA_CM_IB_RC};
-use super::ofi::{Address, Endpoint, Failure, Info};
+use super::ofi::{Address, Endpoint, Failure, Info, Queue};
 use super::order::Order;
 use super::outbox::{Outbox, WINDOW};
 use super::profile::Profile;
@@ -58,8 +60,9 @@ pub(super) trait Connector: Send {
         Time::NEVER
     }
 
-    fn descriptor<'a>(&'a self, port: &'a Port) -> Option<BorrowedFd<'a>> {
-        port.device.completions.queue.descriptor()
+    /// That queue, if it has one.
+    fn queue(&self) -> Option<&Queue> {
+        None
     }
 
     /// The provider is about to be dropped.
@@ -208,7 +211,8 @@ impl Port {
         self.grow_shared_receives(self.least_shared_receives())?;
         // Messages are the way out when no more memory can be locked, so they must not need any.
         self.device.stock(self.profile.quota)?;
-        Ok(Fabric { connector, port: self })
+        let alarm = Alarm::new([Some(&self.device.completions.queue), connector.queue()])?;
+        Ok(Fabric { connector, port: self, alarm })
     }
 
     /// Whether another connection may be added.
@@ -339,6 +343,7 @@ impl Drop for Port {
 pub(super) struct Fabric<C: Connector> {
     connector: C,
     pub port: Port,
+    alarm: Alarm,
 }
 
 impl<C: Connector> Provider for Fabric<C> {
@@ -376,7 +381,7 @@ impl<C: Connector> Provider for Fabric<C> {
     }
 
     fn poll(&mut self, now: Time, sink: &mut dyn Sink) -> bool {
-        let Self { connector, port } = self;
+        let Self { connector, port, alarm } = self;
         port.now = now;
         let mut moved = port.device.completions.read();
         while let Some((context, outcome)) = port.device.completions.pop() {
@@ -393,7 +398,7 @@ impl<C: Connector> Provider for Fabric<C> {
         moved |= connector.poll(port, sink);
         moved |= port.attend(sink);
         if moved {
-            port.device.last_active = now;
+            (port.device.last_active, alarm.fruitless) = (now, 0);
         }
         moved
     }
@@ -403,15 +408,16 @@ impl<C: Connector> Provider for Fabric<C> {
         match self.port.next_due() {
             due if due <= now => Time::ZERO,
             due => {
-                let device = &self.port.device;
-                due.min(self.connector.arm(&self.port))
-                    .min(device.arm(&device.completions.queue, now))
+                let (device, queue) = (&self.port.device, &self.port.device.completions.queue);
+                let woken = self.connector.arm(&self.port).min(device.arm(queue, now));
+                let is_set = self.alarm.set([Some(queue), self.connector.queue()]);
+                due.min(if is_set { woken } else { device.next_poll(now) })
             }
         }
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.connector.descriptor(&self.port)
+        Some(self.alarm.descriptor())
     }
 
     fn rma(&mut self) -> Option<&mut dyn Rma> {
