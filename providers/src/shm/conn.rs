@@ -126,6 +126,10 @@ impl Conn {
                 _ if self.rings.is_none() => self.admit(notice, only_user)?,
                 notice::WRONG_VERSION => return Err(wrong_version(number)),
                 notice::WRONG_USER => return Err(wrong_user(number)),
+                notice::UNMAPPED => {
+                    let cause = Error::from(io::Error::from_raw_os_error(number as i32));
+                    return Err(cause.context("the peer cannot map the link's memory"));
+                }
                 notice::POOL if self.pools.len() < MAX_POOLS => {
                     let pool = notice.file.and_then(|file| PeerPool::map(file.as_fd()));
                     self.pools.extend(pool.map(|pool| (number, pool)));
@@ -148,8 +152,12 @@ impl Conn {
             return Err(wrong_version(first.number));
         }
         // The kernel drops the file if we have no descriptor left for it.
-        let file = first.file.ok_or_else(|| io::Error::from_raw_os_error(libc::EMFILE))?;
-        let [theirs, ours] = segment::open(file.as_fd())?;
+        let file = first.file.ok_or_else(|| io::Error::from_raw_os_error(libc::EMFILE));
+        let [theirs, ours] =
+            file.and_then(|file| segment::open(file.as_fd())).inspect_err(|error| {
+                let errno = error.raw_os_error().unwrap_or(libc::EINVAL) as u64;
+                let _ = notice::send(&self.socket, notice::UNMAPPED, errno, None);
+            })?;
         self.rings = Some(Rings::new([ours, theirs]));
         Ok(())
     }

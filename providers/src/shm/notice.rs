@@ -26,6 +26,8 @@ pub(super) const DOORBELL: u64 = 4;
 /// A pool's id, and its file.
 pub(super) const POOL: u64 = 5;
 pub(super) const POOL_GONE: u64 = 6;
+/// The acceptor's last: it could not map the segment, and met this `errno`.
+pub(super) const UNMAPPED: u64 = 7;
 
 pub(super) struct Notice {
     pub kind: u64,
