@@ -7,7 +7,8 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
 use petasos::{
-    Builder, Call, Chunk, Engine, Error, Peer, Pool, RemoteRead, RemoteWrite, Result, addr_file,
+    Builder, Call, Chunk, Engine, EngineHandle, Error, Peer, Pool, RemoteRead, RemoteWrite, Result,
+    addr_file,
 };
 
 use crate::folder::Folder;
@@ -45,9 +46,19 @@ pub fn serve(Options { dir, addr, addr_file, replica }: Options) -> Result<()> {
     });
     let folder = Folder::open(&dir)
         .map_err(|error| Error::from(error).context(format_args!("cannot open {dir:?}")))?;
-    let engine = addr.into_iter().fold(builder, Builder::listen).build()?;
+    // After a restart clients are calling already, and must not find a handler missing.
+    let builder = addr.into_iter().fold(builder, Builder::listen);
+    let engine = builder.build_with(|engine| register(engine, folder, replica))?;
+    engine.shutdown_on_signals(GRACE)?;
+
+    addr_file.map(|path| addr_file::write(path, engine.addr())).transpose()?;
+    writeln!(io::stdout(), "{}", engine.addr())?;
+    engine.closed().wait()
+}
+
+fn register(engine: &EngineHandle, folder: Folder, replica: Option<String>) -> Result<()> {
     let pool = engine.pool(BUFFERS, BUFFER_SIZE)?;
-    let replica = replica.map(|target| Replica::new(&engine, target)).transpose()?;
+    let replica = replica.map(|target| Replica::new(engine, target)).transpose()?;
     let store = Arc::new(Store { folder, pool });
 
     for (service, replica) in [(0, replica.map(Arc::new)), (REPLICA, None)] {
@@ -62,12 +73,7 @@ pub fn serve(Options { dir, addr, addr_file, replica }: Options) -> Result<()> {
     }
     let this = store.clone();
     engine.register_blocking(GET, move |call, args| this.get(&call, args))?;
-    engine.register_blocking(LIST, move |_call, ()| Ok(store.folder.list()?))?;
-    engine.shutdown_on_signals(GRACE)?;
-
-    addr_file.map(|path| addr_file::write(path, engine.addr())).transpose()?;
-    writeln!(io::stdout(), "{}", engine.addr())?;
-    engine.closed().wait()
+    engine.register_blocking(LIST, move |_call, ()| Ok(store.folder.list()?))
 }
 
 struct Store {
@@ -142,7 +148,7 @@ struct Turn<'a> {
 }
 
 impl Replica {
-    fn new(engine: &Engine, target: String) -> Result<Self> {
+    fn new(engine: &EngineHandle, target: String) -> Result<Self> {
         // A mistyped target is reported now, and not by the first put.
         locate(&target).and_then(|addr| engine.peer(addr)).map_err(at_replica)?;
         Ok(Self { target, busy: Mutex::default(), freed: Condvar::new() })

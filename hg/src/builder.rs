@@ -11,7 +11,7 @@ use petasos_na::engine::{Node, Options};
 use petasos_na::provider::{addr_of, endpoints};
 use petasos_providers::{Table, return_endpoint};
 
-use crate::{Addr, Config, Engine, Error, ErrorKind, Result, Sim, ToAddr};
+use crate::{Addr, Config, Engine, EngineHandle, Error, ErrorKind, Result, Sim, ToAddr};
 
 /// A call's handler, for the executor given to [`Builder::spawner`].
 pub type HandlerTask = Pin<Box<dyn Future<Output = ()> + Send>>;
@@ -98,6 +98,14 @@ impl Builder {
 
     /// Builds the engine, which is listening when this returns.
     pub fn build(self) -> Result<Engine> {
+        self.build_with(|_| Ok(()))
+    }
+
+    /// The same, but peers wait until `prepare` has returned, unless it waits for the engine itself.
+    ///
+    /// Register handlers here if clients may know the address already, as after a restart. With
+    /// [`build`](Self::build), a call that comes before its handler fails with `UnknownRpc`.
+    pub fn build_with(self, prepare: impl FnOnce(&EngineHandle) -> Result<()>) -> Result<Engine> {
         let Config { spin, spin_time, workers, secret_file, limits, bulk, transports } =
             self.config;
         if !(1..=MAX_WORKERS).contains(&workers) {
@@ -120,7 +128,12 @@ impl Builder {
             Some(sim) => (sim.admit(options)?, false),
             None => (Node::new(options)?, self.background),
         };
-        Engine::start(node, bulk, workers, self.spawner, background)
+        let mut engine = Engine::assemble(node, bulk, workers, self.spawner)?;
+        prepare(&engine)?;
+        if background {
+            engine.start_background()?;
+        }
+        Ok(engine)
     }
 }
 

@@ -70,12 +70,11 @@ impl Engine {
         self.handle.clone()
     }
 
-    pub(crate) fn start(
+    pub(crate) fn assemble(
         node: Arc<Node>,
         bulk: BulkConfig,
         workers: usize,
         spawner: Option<Spawner>,
-        background: bool,
     ) -> Result<Self> {
         let attached = Attached {
             registry: Registry::default(),
@@ -90,10 +89,14 @@ impl Engine {
             attached: Mutex::new(Some(attached)),
             shutting_down: AtomicBool::new(false),
         };
-        let mut engine = Self { handle: EngineHandle(Arc::new(shared)), background: None };
+        let engine = Self { handle: EngineHandle(Arc::new(shared)), background: None };
         node.set_service(Box::new(Dispatcher::new(engine.handle())))?;
-        engine.background = background.then(|| node.start_background()).transpose()?;
         Ok(engine)
+    }
+
+    pub(crate) fn start_background(&mut self) -> Result<()> {
+        self.background = Some(self.handle.0.node.start_background()?);
+        Ok(())
     }
 }
 

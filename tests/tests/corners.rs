@@ -198,3 +198,17 @@ fn unregistering_drops_the_handler_even_from_inside_it() {
         assert_eq!(error.kind(), ErrorKind::UnknownRpc);
     }
 }
+
+#[test]
+fn call_that_comes_while_a_server_is_being_prepared_waits_for_its_handler() {
+    const EARLY: Rpc<(), ()> = Rpc::new("corners.early");
+    let (client, mut call) = (Engine::new().unwrap(), None);
+    let _server = Engine::builder().listen("tcp://").build_with(|server| {
+        let peer = client.peer(server.addr())?;
+        call = Some(peer.call(EARLY, &()).start());
+        let impatient = peer.call(EARLY, &()).timeout(Duration::from_millis(100)).wait();
+        assert_eq!(impatient.unwrap_err().kind(), Some(ErrorKind::TimedOut));
+        server.register(EARLY, async |_, ()| Ok(()))
+    });
+    assert_eq!(call.unwrap().wait(), Ok(()));
+}
