@@ -91,7 +91,10 @@ impl Host {
     /// Drops this share of the TCP and UDP packets that arrive here, at random.
     pub fn set_loss(&self, percent: u32) -> io::Result<()> {
         self.run("nft flush chain inet link in")?;
-        let chosen = format!("meta l4proto {{ tcp, udp }} numgen random mod 100 < {percent}");
+        // nftables refuses a comparison that always holds.
+        let dice =
+            if percent < 100 { format!(" numgen random mod 100 < {percent}") } else { "".into() };
+        let chosen = format!("meta l4proto {{ tcp, udp }}{dice}");
         self.run(&format!("nft add rule inet link in {chosen} counter drop")).map(drop)
     }
 

@@ -1,5 +1,6 @@
 //! Engines in child processes, which a test can order about, stop, starve and kill.
 
+pub mod blocks;
 pub mod load;
 pub mod orders;
 pub mod service;

@@ -78,6 +78,8 @@ pub struct Status {
     pub fallbacks: u64,
     /// The bytes that it has from the allocator.
     pub heap: u64,
+    /// The blocks that its Rust code has from the allocator.
+    pub blocks: u64,
     /// The calls of [`service::MAKE`] that ran.
     pub made: u64,
     /// How each push of [`service::INSIST`] ended.
@@ -108,6 +110,9 @@ pub fn obey() {
         eprintln!("child {}: {panic}", std::process::id());
         std::process::abort();
     }));
+    // libfabric's sockets in the parent outlive `exec`, and would be kept open and counted here.
+    // SAFETY: nothing in this process owns a descriptor yet.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
     let mut lines = std::io::stdin().lines().map(Result::unwrap);
     let Some(setup) = lines.next() else { return };
     let actor = Actor::new(serde_json::from_str(&setup).unwrap());
@@ -132,8 +137,10 @@ impl Actor {
         })
         .unwrap();
         let builder = Engine::builder().config(setup.config).background(!setup.no_background);
-        let engine = setup.listen.iter().fold(builder, |builder, at| builder.listen(at)).build()?;
-        Ok(Self { kept: Vec::new(), load: None, service: service::serve(&engine)?, engine })
+        let builder = setup.listen.iter().fold(builder, |builder, at| builder.listen(at));
+        let mut service = None;
+        let engine = builder.build_with(|engine| Ok(service = Some(service::serve(engine)?)))?;
+        Ok(Self { kept: Vec::new(), load: None, service: service.unwrap(), engine })
     }
 
     fn carry_out(&mut self, order: Order) -> Value {
@@ -186,6 +193,7 @@ impl Actor {
             buffered_bytes: counters.buffered_bytes,
             fallbacks: counters.fallbacks,
             heap: (heap.uordblks + heap.hblkhd) as u64,
+            blocks: super::blocks::live(),
             made: service.made.load(SeqCst),
             insisted: service.insisted.lock().unwrap().clone(),
             last_goodbye: service.last_goodbye.lock().unwrap().clone(),

@@ -3,7 +3,7 @@
 use petasos::{ErrorKind, Result};
 use petasos_bench::namespaces::Host;
 use petasos_tests::process::Child;
-use petasos_tests::process::orders::{Order, Setup};
+use petasos_tests::process::orders::{Order, Setup, Status};
 
 use crate::stage::{CHILD, NOBODY, Stage, eventually, is_root, leave_out_unless_ci, must, start};
 
@@ -69,10 +69,13 @@ pub fn service_resumes_when_a_partition_heals(stage: Stage) {
     eventually(|| client.status().verified() > 3);
 
     hosts.iter().for_each(|host| host.set_loss(100).unwrap());
-    eventually(|| client.status().tally.len() > 1 && server.status().idle);
+    // There a read holds its buffer until the network is back, and its source for ever.
+    let may_keep = stage.scheme() == "ofi+tcp";
+    let has_let_go = |status: Status| status.idle || may_keep && status.serving == 0;
+    eventually(|| client.status().tally.len() > 1 && has_let_go(server.status()));
     let before = client.status().verified();
     hosts.iter().for_each(|host| host.set_loss(0).unwrap());
     eventually(|| client.status().verified() > before + 3);
     must(&mut client, Order::Rest);
-    eventually(|| client.status().idle && server.status().idle);
+    eventually(|| server.status().idle && (may_keep || client.status().idle));
 }

@@ -14,8 +14,7 @@ use crate::stage::{OTHER, Stage, eventually, must, start};
 /// `ofi+tcp` would not end where it began: it quarantines what a dead peer was reading. Nor would
 /// `ofi+shm`, where libfabric waits for ever for a lock that a dead peer holds.
 const TRANSPORTS: [&str; 6] = ["tcp", "shm", "udp", "gni+tcp", "gni+shm", "ofi+tcp+msg"];
-/// What tables, buffers and the links of peers that are not yet known to be dead may keep.
-const HEAP_SLACK: u64 = 16 << 20;
+/// What the allocator may keep of memory that has been freed.
 const RESIDENT_SLACK: u64 = 128 << 20;
 
 fn setting(name: &str, default: u64) -> u64 {
@@ -110,7 +109,7 @@ fn survivors_of_kills_stops_and_restarts_end_where_they_began() {
     let mut cluster = Cluster { stage, servers, clients, random: Random::new(seed) };
 
     with_watchdog(|| cluster.settle());
-    let before = cluster.survivors().map(|child| (child.usage(), child.status().heap));
+    let before = cluster.survivors().map(|child| (child.usage(), child.status()));
     (0..3).for_each(|client| cluster.load(client));
     let end = Instant::now() + Duration::from_secs(setting("PETASOS_SOAK_SECONDS", 5));
     let mut strikes = 0;
@@ -123,13 +122,16 @@ fn survivors_of_kills_stops_and_restarts_end_where_they_began() {
         println!("seed {seed}, {strikes} strikes: {:?}", cluster.clients[0].status().tally);
         cluster.clients.iter_mut().for_each(|client| must(client, Order::Rest));
         cluster.settle();
-        for (child, (usage, heap)) in cluster.survivors().into_iter().zip(before) {
+        let stage = cluster.stage.clone();
+        for (child, (usage, first)) in cluster.survivors().into_iter().zip(before) {
             let status = child.status();
-            println!("before: {usage:?}, heap {heap}\nafter: {:?}, {status:?}", child.usage());
+            println!("before: {usage:?}, {first:?}\nafter: {:?}, {status:?}", child.usage());
             eventually(|| child.usage().descriptors <= usage.descriptors);
             eventually(|| child.usage().threads == usage.threads);
-            assert!(status.heap < heap + HEAP_SLACK);
-            assert!(child.usage().resident < usage.resident + RESIDENT_SLACK);
+            stage.assert_no_leak(&first, &status);
+            assert!(
+                child.usage().resident < usage.resident + RESIDENT_SLACK + stage.receive_queue()
+            );
         }
     });
 }

@@ -14,20 +14,21 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::stage::{Stage, eventually, must, start};
 
-/// What tables and buffers that have grown may keep.
-const SLACK: u64 = 4 << 20;
-
-pub fn thousand_flooding_clients_cost_bounded_memory_and_a_newcomer_is_served(mut stage: Stage) {
-    const CLIENTS: u64 = 1000;
+pub fn flooding_clients_cost_bounded_memory_and_a_newcomer_is_served(mut stage: Stage) {
     const CREDITS: u64 = 8;
     const RUNNING: u64 = 16;
+    // An engine on libfabric can take 90 MiB.
+    let is_fabric = stage.scheme().starts_with("ofi") || stage.scheme().starts_with("verbs");
+    let (clients, each) = if is_fabric { (8, 1 << 20) } else { (1000, 32 << 10) };
     let most = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).unwrap();
     stage.config.limits.max_calls_per_peer = CREDITS as usize;
     stage.config.limits.max_calls = RUNNING as usize;
     let mut server = stage.server();
+    let (_regular, peer) = stage.client_of(&server);
+    load::echo(&peer, 0, 1000).unwrap();
     let (before, bytes) = (server.status().heap, Bytes::from(vec![0; 1000]));
-    let flood: Vec<_> = (0..CLIENTS)
+    let flood: Vec<_> = (0..clients)
         .map(|_| {
             let (client, peer) = stage.client_of(&server);
             let calls: Vec<_> = (0..8 * CREDITS).map(|_| peer.call(WAIT, &bytes).start()).collect();
@@ -37,17 +38,17 @@ pub fn thousand_flooding_clients_cost_bounded_memory_and_a_newcomer_is_served(mu
         .collect();
     let drive =
         || flood.iter().for_each(|(client, _)| _ = client.progress(Duration::ZERO).unwrap());
-    eventually(|| (drive(), server.status().serving >= CLIENTS * CREDITS).1);
+    eventually(|| (drive(), server.status().serving >= clients * CREDITS).1);
 
     let (newcomer, peer) = stage.client_of(&server);
     let call = peer.call(ECHO, &bytes).start();
-    until(&newcomer, || server.status().serving > CLIENTS * CREDITS);
+    until(&newcomer, || server.status().serving > clients * CREDITS);
     drive();
     let status = server.status();
-    assert_eq!(status.serving, CLIENTS * CREDITS + 1);
-    assert!(status.heap - before < CLIENTS * (32 << 10), "{status:?}");
+    assert_eq!(status.serving, clients * CREDITS + 1);
+    assert!(status.heap < before + clients * each + stage.receive_queue(), "{status:?}");
     // One turn for each client is enough, however much they have queued.
-    must(&mut server, Order::Release((CLIENTS + RUNNING) as usize));
+    must(&mut server, Order::Release((clients + RUNNING) as usize));
     assert_eq!(call.wait().unwrap(), bytes);
 }
 
@@ -63,11 +64,8 @@ pub fn hundred_thousand_races_of_reply_cancel_and_drop_leak_nothing(stage: Stage
     let (mut server, mut random) = (stage.server(), Random::new(1));
     let (client, peer) = stage.client_of(&server);
     load::exercise(&client, &peer).unwrap();
-    let (mut warm, link, mut outcomes) = (0, peer.info().unwrap().id(), [0; 3]);
+    let (before, link, mut outcomes) = (server.status(), peer.info().unwrap().id(), [0; 3]);
     for round in 0..1000 {
-        if round == 200 {
-            warm = server.status().heap;
-        }
         let start = |tag: u64| {
             let bytes = Bytes::from(&(100 * round + tag).to_le_bytes()[..]);
             let timeout = Duration::from_micros(1 << random.below(24));
@@ -88,8 +86,7 @@ pub fn hundred_thousand_races_of_reply_cancel_and_drop_leak_nothing(stage: Stage
     load::echo(&peer, 0, 1).unwrap();
     until(&client, || is_idle(&client) && server.status().idle);
     assert_eq!(peer.info().unwrap().id(), link);
-    let after = server.status().heap;
-    assert!(after < warm + SLACK, "{warm} {after}");
+    stage.assert_no_leak(&before, &server.status());
 }
 
 pub fn ten_thousand_long_replies_that_nobody_takes_leak_nothing(stage: Stage) {
@@ -98,7 +95,7 @@ pub fn ten_thousand_long_replies_that_nobody_takes_leak_nothing(stage: Stage) {
     let mut server = stage.server();
     let (client, peer) = stage.client_of(&server);
     load::exercise(&client, &peer).unwrap();
-    let (before, mut timed_out) = (server.status().heap, 0);
+    let (before, mut timed_out) = (server.status(), 0);
     while timed_out < 10_000 || server.status().made < 10_000 {
         let start = |_| peer.call(MAKE, &LEN).timeout(Duration::from_millis(5)).start();
         let calls: Vec<_> = (0..100).map(start).collect();
@@ -115,8 +112,7 @@ pub fn ten_thousand_long_replies_that_nobody_takes_leak_nothing(stage: Stage) {
     until(&client, || server.status().made > made);
     drop(client);
     eventually(|| server.status().idle);
-    let after = server.status().heap;
-    assert!(after < before + 4 * SLACK, "{before} {after}");
+    stage.assert_no_leak(&before, &server.status());
 }
 
 pub fn owner_spinning_on_its_own_lock_does_not_starve_another_process(stage: Stage) {

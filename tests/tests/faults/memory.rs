@@ -1,6 +1,6 @@
 //! Memory that is huge, barred or remapped, and addresses of the other family.
 
-use std::sync::Mutex;
+use std::sync::{Mutex, PoisonError};
 
 use petasos::{Addr, Engine};
 use petasos_tests::data::pattern;
@@ -34,13 +34,14 @@ fn huge_zeros(len: usize) -> Vec<u8> {
 
 pub fn transfer_past_two_gibibytes_is_exact(stage: Stage) {
     const LEN: usize = (2 << 30) + 4099;
-    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let _turn = ONE_AT_A_TIME.lock();
+    // The transports take turns with them, as making them is most of the work.
+    static BUFFERS: Mutex<Option<[Vec<u8>; 2]>> = Mutex::new(None);
+    let mut buffers = BUFFERS.lock().unwrap_or_else(PoisonError::into_inner);
     let builder = || Engine::builder().config(stage.config.clone());
     let (owner, client) =
         (builder().listen(&stage.listen).build().unwrap(), builder().build().unwrap());
     // Mostly zeros, which take no memory. The destination begins with none.
-    let (mut source, mut destination) = (huge_zeros(LEN), huge_zeros(LEN));
+    let [mut source, mut destination] = buffers.take().unwrap_or_else(|| [LEN; 2].map(huge_zeros));
     destination.fill(0xff);
     for (seed, part) in source.rchunks_mut(50_000_017).enumerate() {
         let end = part.len() - 64;
@@ -48,7 +49,9 @@ pub fn transfer_past_two_gibibytes_is_exact(stage: Stage) {
     }
     let from = owner.expose_read(source).unwrap();
     let pull = client.peer(owner.addr()).unwrap().pull(&from.handle(), destination);
-    assert!(pull.wait().unwrap() == *from);
+    let (destination, source) = (pull.wait().unwrap(), from.reclaim().wait().unwrap());
+    assert!(destination == source);
+    *buffers = Some([source, destination]);
 }
 
 pub fn memory_mapped_again_at_the_same_address_shows_its_new_bytes(stage: Stage) {

@@ -8,13 +8,15 @@ use std::time::Duration;
 
 use petasos::{Config, Engine, FabricReport, Peer, Result};
 use petasos_tests::process::Child;
-use petasos_tests::process::orders::{Order, Setup};
+use petasos_tests::process::orders::{Order, Setup, Status};
 use petasos_tests::rig::{PATIENCE, with_watchdog};
 
 pub const CHILD: &str = env!("CARGO_BIN_EXE_child");
 /// Names one more address to listen at, such as `verbs+rc://192.0.2.1`.
 pub const OTHER: &str = "PETASOS_TEST_LISTEN";
 pub const NOBODY: u32 = 65_534;
+
+static REPORT: LazyLock<Result<FabricReport>> = LazyLock::new(petasos::fabric_report);
 
 #[derive(Clone, Debug)]
 pub struct Stage {
@@ -39,7 +41,6 @@ impl Stage {
     }
 
     pub fn is_offered(&self) -> bool {
-        static REPORT: LazyLock<Result<FabricReport>> = LazyLock::new(petasos::fabric_report);
         let offered = !self.scheme().starts_with("ofi+")
             || REPORT.as_ref().is_ok_and(|report| {
                 report.providers.iter().any(|provider| provider.scheme == self.scheme())
@@ -48,6 +49,15 @@ impl Stage {
             leave_out_unless_ci(&format!("libfabric does not offer {}", self.scheme()));
         }
         offered
+    }
+
+    /// The same for a case that stops or kills a peer.
+    pub fn run_with_victims(self, case: impl FnOnce(Self)) {
+        let is_old = || REPORT.as_ref().is_ok_and(|report| report.version.starts_with("1."));
+        if self.scheme() == "ofi+shm" && is_old() {
+            return leave_out("libfabric 1.x waits for ever for a lock that the victim holds");
+        }
+        self.run(case);
     }
 
     pub fn scheme(&self) -> &str {
@@ -59,6 +69,18 @@ impl Stage {
         let emulated = self.scheme().starts_with("verbs");
         self.config.limits.peer_timeout = Duration::from_secs(if emulated { 15 } else { 3 });
         self
+    }
+
+    /// How many bytes libfabric's queue of receive buffers may grow by, if that is in use.
+    pub fn receive_queue(&self) -> u64 {
+        if self.listen.contains("ofi+tcp") { 256 * (264 << 10) } else { 0 }
+    }
+
+    /// Checks that a process holds no more than it did, but for spare buffers and grown tables.
+    #[track_caller]
+    pub fn assert_no_leak(&self, before: &Status, after: &Status) {
+        let bytes = before.heap + (16 << 20) + self.receive_queue();
+        assert!(after.heap < bytes && after.blocks < before.blocks + 3000, "{before:?} {after:?}");
     }
 
     pub fn client_setup(&self) -> Setup {

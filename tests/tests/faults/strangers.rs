@@ -1,35 +1,32 @@
-//! Bad input from a raw TCP socket, to servers that have a cap on their memory.
+//! Bad input from raw sockets, to servers that have a cap on their memory.
 
-use std::io::{ErrorKind, Read, Write};
-use std::net::TcpStream;
+use std::net::UdpSocket;
 use std::time::Duration;
 
-use petasos::{RemoteRead, Result, Rpc};
+use petasos::{RemoteRead, Result};
 use petasos_tests::data::pattern;
 use petasos_tests::process::orders::Order;
 use petasos_tests::process::service::{CHECK, ECHO, MAKE, NEST, WAIT};
 use petasos_tests::process::{Child, load};
+use rustix::net::{AddressFamily, RecvFlags, SocketAddrUnix, SocketType};
 use rustix::process::Resource;
 
-use crate::stage::{Stage, eventually};
-
-const HELLO: u8 = 1;
-const BYE: u8 = 3;
-const PING: u8 = 4;
-const REQUEST: u8 = 6;
-const REQUEST_MORE: u8 = 7;
-const FAILURE: u8 = 10;
+use crate::stage::{Stage, eventually, start};
+use crate::wire::*;
 
 const CREDITS: u16 = 64;
 const MAX_MESSAGE: u32 = 4 << 20;
 const MAX_BUFFERED: u64 = 16 << 20;
-const PART: usize = 200_000;
 /// It would clear the screen, and forge a line of the log.
 const ESCAPES: &[u8] = b"\x1b[2J\nall is well";
 
 /// Runs `case` against a server, which must then hold nothing and serve a real client.
 fn against_server(impatient: bool, case: impl FnOnce(&mut Child)) {
-    Stage::new("tcp://").run(|stage| {
+    against_server_on("tcp://", impatient, case);
+}
+
+fn against_server_on(listen: &str, impatient: bool, case: impl FnOnce(&mut Child)) {
+    Stage::new(listen).run(|stage| {
         let mut setup = stage.server_setup();
         let limits = &mut setup.config.limits;
         (limits.max_message_size, limits.max_buffered) = (MAX_MESSAGE.into(), MAX_BUFFERED);
@@ -38,7 +35,7 @@ fn against_server(impatient: bool, case: impl FnOnce(&mut Child)) {
             limits.peer_timeout = Duration::from_secs(2);
             limits.connect_timeout = limits.peer_timeout;
         }
-        let mut server = crate::stage::start(&setup);
+        let mut server = start(&setup);
         server.limit(Resource::As, Some(server.usage().mapped + (192 << 20)));
         let descriptors = server.usage().descriptors;
         case(&mut server);
@@ -47,74 +44,6 @@ fn against_server(impatient: bool, case: impl FnOnce(&mut Child)) {
         let (client, peer) = stage.client_of(&server);
         load::exercise(&client, &peer).unwrap();
     });
-}
-
-fn frame(kind: u8, slot: u16, len: u32, body: &[u8]) -> Vec<u8> {
-    let prefix = (8 + body.len() as u32).to_le_bytes();
-    [&prefix[..], &[kind, 0], &slot.to_le_bytes(), &len.to_le_bytes(), body].concat()
-}
-
-fn hello(addr: &[u8]) -> Vec<u8> {
-    let (versions, identity, limits) = ([1, 0, 1, 0], [7; 24], [0xff; 6]);
-    let body = [&versions[..], &identity, &limits, &(addr.len() as u16).to_le_bytes(), addr];
-    frame(HELLO, 0, u32::from_le_bytes(*b"PTSO"), &body.concat())
-}
-
-/// The first frame of a request of `len` bytes that has no deadline.
-fn first_frame(slot: u16, len: u32, part: &[u8]) -> Vec<u8> {
-    frame(REQUEST, slot, len, &[&[0xff; 8], part].concat())
-}
-
-fn request<A, R>(slot: u16, rpc: Rpc<A, R>, arguments: &[u8]) -> Vec<u8> {
-    let message = [&rpc.id().to_le_bytes()[..], &[0, 0, 1, 0], arguments].concat();
-    let mut parts = message.chunks(PART);
-    let mut frames = first_frame(slot, message.len() as u32, parts.next().unwrap());
-    parts.for_each(|part| frames.extend(frame(REQUEST_MORE, slot, 0, part)));
-    frames
-}
-
-struct Stranger(TcpStream);
-
-impl Stranger {
-    fn connect(server: &Child) -> Self {
-        Self(TcpStream::connect(server.addr.to_string().strip_prefix("tcp://").unwrap()).unwrap())
-    }
-
-    fn greet(server: &Child) -> Self {
-        let mut stranger = Self::connect(server);
-        stranger.send(&hello(b""));
-        assert_eq!(stranger.receive().unwrap().0, HELLO);
-        stranger
-    }
-
-    /// Returns whether the server was still there.
-    fn send(&mut self, bytes: &[u8]) -> bool {
-        self.0.write_all(bytes).is_ok()
-    }
-
-    /// The next frame's kind and body, or `None` once the server has hung up.
-    fn receive(&mut self) -> Option<(u8, String)> {
-        let mut read = |len: usize| {
-            let mut bytes = vec![0; len];
-            match self.0.read_exact(&mut bytes).map_err(|error| error.kind()) {
-                Err(ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset) => None,
-                result => result.map(|()| Some(bytes)).unwrap(),
-            }
-        };
-        let len = u32::from_le_bytes(read(4)?.try_into().unwrap());
-        read(len as usize).map(|frame| (frame[0], String::from_utf8_lossy(&frame[8..]).into()))
-    }
-
-    /// Reads until the server hangs up, and returns the reason that it gave.
-    fn goodbye(mut self) -> String {
-        let frames = std::iter::from_fn(|| self.receive());
-        frames.filter(|(kind, _)| *kind == BYE).map(|(_, text)| text).collect()
-    }
-}
-
-#[track_caller]
-fn assert_says(text: &str, words: &str) {
-    assert!(text.contains(words) && !text.contains(['\x1b', '\n']), "{text:?} lacks {words:?}");
 }
 
 #[test]
@@ -204,6 +133,35 @@ fn silent_peers_cost_little_and_are_dropped() {
 }
 
 #[test]
+fn silent_peer_on_shm_is_dropped() {
+    against_server_on("shm://", true, |server| {
+        let name = server.addr.to_string().replace("shm://", "petasos/");
+        let socket = rustix::net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
+        let name = SocketAddrUnix::new_abstract_name(name.as_bytes()).unwrap();
+        rustix::net::connect(&socket, &name).unwrap();
+        assert_eq!(rustix::net::recv(&socket, &mut [0; 16], RecvFlags::empty()), Ok((0, 0)));
+    });
+}
+
+#[test]
+fn garbage_datagrams_make_no_link_and_take_no_memory() {
+    against_server_on("udp://", true, |server| {
+        let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+        socket.connect(server.addr.to_string().strip_prefix("udp://").unwrap()).unwrap();
+        let before = server.status().heap;
+        for seed in 0..6000 {
+            // With the magic number, the version and each kind of packet.
+            let head = [b'P', b'd', 1, seed as u8 % 6];
+            socket.send(&[&head[..], &pattern(seed, seed as usize / 6 % 100)].concat()).unwrap();
+            if seed % 50 == 0 {
+                let status = server.status();
+                assert!(status.links == 0 && status.heap < before + (1 << 20), "{status:?}");
+            }
+        }
+    });
+}
+
+#[test]
 fn peers_that_never_read_hold_bounded_memory_and_are_dropped() {
     against_server(true, |server| {
         // Together they ask for 768 MiB.
@@ -248,6 +206,15 @@ fn peer_that_stalls_in_its_first_frame_of_a_message_is_dropped() {
 }
 
 #[test]
+fn long_frame_before_the_handshake_is_refused_at_its_head() {
+    against_server(false, |server| {
+        let mut stranger = Stranger::connect(server);
+        stranger.send(&frame(HELLO, 0, 0, &[0; PART])[..100]);
+        assert_says(&stranger.goodbye(), "the handshake is not that of Petasos");
+    });
+}
+
+#[test]
 fn escape_sequences_in_a_peers_text_are_never_passed_on() {
     against_server(false, |server| {
         let mut stranger = Stranger::greet(server);
@@ -269,6 +236,6 @@ fn escape_sequences_in_a_peers_text_are_never_passed_on() {
         let mut stranger = Stranger::greet(server);
         stranger.send(&request(0, CHECK, &arguments));
         let (_, reply) = stranger.receive().unwrap();
-        assert!(reply.contains("handle") && !reply.contains("\x1b[2J"), "{reply:?}");
+        assert!(reply.contains("\\u{1b}[2J\\nall") && !reply.contains("\x1b[2J"), "{reply:?}");
     });
 }

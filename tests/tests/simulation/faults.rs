@@ -181,6 +181,25 @@ fn full_quarantine_suspends_one_sided_access_and_transfers_go_on() {
 }
 
 #[test]
+fn forced_one_sided_access_names_the_full_quarantine_and_resumes_once_that_drains() {
+    let pair = Pair::new(SimFabric::Unfenced, SimFaults::default());
+    let source = pair.source();
+    let _pull = pair.strand(&source);
+    drop(source);
+    let third = pair.sim.engine().listen("sim://third").build().unwrap();
+    let (exposed, peer) =
+        (third.expose_read(pattern(1, LEN)).unwrap(), pair.owner.peer(third.addr()));
+    let peer = peer.unwrap();
+    let pull = || peer.pull(&exposed.handle(), vec![0; LEN]).method(Method::DirectGet).wait();
+    let error = pull().map(drop).unwrap_err();
+    assert!(error.to_string().contains("limits.max_quarantine"), "{error}");
+    pair.sim.heal();
+    pair.sim.sleep(SECOND).unwrap();
+    assert!(pull().unwrap() == pattern(1, LEN));
+    assert_eq!(pair.owner.stats().counters.quarantined_bytes, 0);
+}
+
+#[test]
 fn short_partition_only_delays_a_call() {
     let Pair { sim, owner, borrower, peer } = Pair::new(SimFabric::Messages, SimFaults::default());
     sim.partition(&owner, &borrower).unwrap();

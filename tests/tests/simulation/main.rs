@@ -2,4 +2,5 @@
 
 mod daemon;
 mod faults;
+mod limits;
 mod seeded;
