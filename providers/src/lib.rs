@@ -23,4 +23,4 @@ pub use table::{Table, TransportConfig, return_endpoint};
 
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
-pub use datagram::fuzz::fuzz_datagrams;
+pub use {datagram::fuzz::fuzz_datagrams, shm::fuzz::fuzz_ring, tcp::fuzz::fuzz_stream};

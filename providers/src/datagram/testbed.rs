@@ -162,6 +162,16 @@ pub(crate) struct Heard {
 pub(crate) struct Recorder(pub BTreeMap<ConnId, Heard>);
 
 impl Recorder {
+    /// One that has heard `conn` come up.
+    pub fn connected(conn: ConnId) -> Self {
+        Self([(conn, Heard { is_up: true, ..Heard::default() })].into())
+    }
+
+    /// The frames that arrived on `conn`.
+    pub fn frames(mut self, conn: ConnId) -> Vec<Vec<u8>> {
+        std::mem::take(&mut self.open(conn).frames)
+    }
+
     fn open(&mut self, conn: ConnId) -> &mut Heard {
         let heard = self.0.get_mut(&conn).filter(|heard| heard.is_up && heard.down.is_none());
         heard.expect("a report about a connection that is not up")
@@ -267,5 +277,17 @@ impl Testbed {
     /// Runs until no packet is on its way and no timer is set.
     pub fn settle(&mut self) {
         assert!((0..1_000_000).any(|_| !self.step()), "the network never falls silent");
+    }
+}
+
+/// The settings of a property test that tries the same cases in each run.
+#[cfg(test)]
+pub(crate) fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config {
+        cases,
+        rng_seed,
+        failure_persistence: None,
+        ..Default::default()
     }
 }

@@ -7,14 +7,13 @@ use petasos_na::ErrorKind;
 use petasos_na::provider::{ConnId, Full, Provider};
 use proptest::collection::vec;
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 use super::carrier::MIN_MTU;
 use super::congestion::ACK_DELAY;
 use super::frames::MAX_FRAME;
 use super::fuzz::fuzz_datagrams;
 use super::packet::{Body, End, Number, Packet, Receipt};
-use super::testbed::{Faults, Flight, Heard, LATENCY, Testbed};
+use super::testbed::{Faults, Flight, Heard, LATENCY, Testbed, seeded};
 
 const CLIENT: usize = 0;
 const SERVER: usize = 1;
@@ -436,11 +435,7 @@ fn lens() -> impl Strategy<Value = Vec<usize>> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(seeded(256))]
 
     #[test]
     fn every_frame_arrives_once_and_in_order(testbed in testbeds(), lens in lens()) {

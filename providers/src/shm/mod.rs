@@ -5,6 +5,8 @@
 //! the others have asked for a doorbell.
 
 pub(crate) mod conn;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod fuzz;
 mod loans;
 #[cfg(test)]
 mod model;

@@ -1,6 +1,8 @@
 //! `tcp://`: frames over the kernel's TCP.
 
 pub(crate) mod framing;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod fuzz;
 mod stream;
 
 use std::io;
