@@ -16,6 +16,9 @@ use crate::rpc::{APPLICATION_ERROR, OK};
 use crate::stats::Sampler;
 use crate::{EngineHandle, Error, ErrorKind, Result, codec};
 
+/// A longer reply goes to the engine at once, since only there does it count against the limits.
+const MAX_BATCHED: usize = 16 << 10;
+
 /// A call during its dispatch. Most are answered then, and never need an [`Answer`].
 pub(crate) struct Serving<'a> {
     pub engine: &'a EngineHandle,
@@ -35,6 +38,9 @@ impl Serving<'_> {
         let (reply, succeeded) = encode(self.entry, result, self.one_way, buffer);
         let time = self.started.map(|started| self.engine.0.node.now() - started);
         self.sampler.record(&self.entry.tally, time, succeeded);
+        if reply.as_ref().is_ok_and(|reply| reply.len() > MAX_BATCHED) {
+            return self.engine.0.node.answer(Reply::new(self.parent, reply));
+        }
         self.replies.push(Reply::new(self.parent, reply));
     }
 
