@@ -4,7 +4,7 @@ use std::any::Any;
 use std::fmt;
 use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use petasos_na::engine::{Parent, Payload, Reply};
 use petasos_na::log;
@@ -35,7 +35,7 @@ impl Serving<'_> {
     /// Answers with what the handler returned, or with why it returned nothing.
     #[inline]
     pub fn answer<R: Serialize, E: Serialize>(&mut self, result: Outcome<R, E>, buffer: Payload) {
-        let (reply, succeeded) = encode(self.entry, result, self.one_way, buffer);
+        let (reply, succeeded) = encode(self.entry.name, result, self.one_way, buffer);
         let time = self.started.map(|started| self.engine.0.node.now() - started);
         self.sampler.record(&self.entry.tally, time, succeeded);
         if reply.as_ref().is_ok_and(|reply| reply.len() > MAX_BATCHED) {
@@ -54,8 +54,8 @@ impl Serving<'_> {
     pub fn defer(&self) -> Answer {
         let Self { engine, entry, parent, one_way, started, .. } = *self;
         let started = started.unwrap_or_else(|| engine.0.node.now());
-        let (engine, entry) = (engine.clone(), entry.clone());
-        Answer { engine, entry, parent, one_way, started, sent: false }
+        let (engine, name, entry) = (engine.clone(), entry.name, Arc::downgrade(entry));
+        Answer { engine, name, entry, parent, one_way, started, sent: false }
     }
 }
 
@@ -65,7 +65,7 @@ type Outcome<R, E> = Result<Result<R, E>>;
 /// Makes the reply in an empty `buffer`, and says whether the call succeeded.
 #[inline(always)]
 fn encode<R: Serialize, E: Serialize>(
-    entry: &Entry,
+    name: &str,
     result: Outcome<R, E>,
     one_way: bool,
     mut buffer: Payload,
@@ -83,7 +83,7 @@ fn encode<R: Serialize, E: Serialize>(
     match encoded {
         Ok(()) => (Ok(buffer), succeeded),
         Err(error) => {
-            log!(debug, rpc = entry.name, %error, "a call failed");
+            log!(debug, rpc = name, %error, "a call failed");
             (Err(error), false)
         }
     }
@@ -92,7 +92,9 @@ fn encode<R: Serialize, E: Serialize>(
 /// The duty to answer a call. Dropping it answers with an error.
 pub(crate) struct Answer {
     engine: EngineHandle,
-    entry: Arc<Entry>,
+    name: &'static str,
+    /// The handler may own this answer, so a strong reference would keep both for ever.
+    entry: Weak<Entry>,
     parent: Parent,
     one_way: bool,
     started: Time,
@@ -104,8 +106,10 @@ impl Answer {
         if !std::mem::replace(&mut self.sent, true) {
             let node = &self.engine.0.node;
             let (reply, succeeded) =
-                encode(&self.entry, result, self.one_way, Payload::from_slice(&[]));
-            self.entry.tally.record(node.now() - self.started, 1, succeeded);
+                encode(self.name, result, self.one_way, Payload::from_slice(&[]));
+            if let Some(entry) = self.entry.upgrade() {
+                entry.tally.record(node.now() - self.started, 1, succeeded);
+            }
             node.answer(Reply::new(self.parent, reply));
         }
     }
@@ -157,6 +161,6 @@ impl<R: Serialize, E: Serialize> Responder<R, E> {
 
 impl<R, E> fmt::Debug for Responder<R, E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Responder").field("rpc", &self.answer.entry.name).finish_non_exhaustive()
+        f.debug_struct("Responder").field("rpc", &self.answer.name).finish_non_exhaustive()
     }
 }

@@ -212,3 +212,17 @@ fn call_that_comes_while_a_server_is_being_prepared_waits_for_its_handler() {
     });
     assert_eq!(call.unwrap().wait(), Ok(()));
 }
+
+#[test]
+fn handler_that_keeps_its_responders_is_dropped_with_its_engine() {
+    const KEEP: Rpc<(), ()> = Rpc::new("corners.keep");
+    let pair = Rig::new("shm://", Mode::Background).pair();
+    let kept = std::sync::Arc::new(std::sync::Mutex::new(Vec::new()));
+    let watcher = std::sync::Arc::downgrade(&kept);
+    let keep = move |_, (), responder| kept.lock().unwrap().push(responder);
+    pair.server.register_deferred(KEEP, keep).unwrap();
+    let _call = pair.peer.call(KEEP, &()).start();
+    pair.until(|| !watcher.upgrade().unwrap().lock().unwrap().is_empty());
+    drop(pair);
+    assert_eq!(watcher.strong_count(), 0);
+}
