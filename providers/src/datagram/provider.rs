@@ -6,7 +6,9 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use petasos_na::provider::{Caps, ConnId, ConnInfo, Endpoint, Full, Provider, Sink, Time};
+use petasos_na::provider::{
+    Caps, ConnId, ConnInfo, Endpoint, Full, OpId, PLACED_HEAD, Provider, Sink, Time,
+};
 use petasos_na::{Error, ErrorKind, Result};
 use slab::Slab;
 
@@ -27,6 +29,9 @@ const MAX_EXPIRIES: usize = 256;
 
 /// How long to sleep before trying a full carrier again.
 const FULL_PAUSE: Duration = Duration::from_micros(100);
+
+/// How long a closed connection goes on sending its last frames, which say why it was closed.
+const LINGER: Duration = Duration::from_millis(500);
 
 /// Reliable, ordered connections over `C`.
 pub(crate) struct Reliable<C: Carrier> {
@@ -65,6 +70,23 @@ struct Entry<A> {
     /// Its entry in `timers`. That is left alone when the deadline moves away, as it does with
     /// nearly every packet, and so may run out early.
     timer: Time,
+    /// Once the engine has closed it, when to give up on what is not acknowledged.
+    lingers_until: Option<Time>,
+}
+
+/// Where a closed connection reports.
+struct Nobody;
+
+impl Sink for Nobody {
+    fn up(&mut self, _: ConnId, _: ConnInfo) {}
+    fn down(&mut self, _: ConnId, _: Error) {}
+    fn writable(&mut self, _: ConnId) {}
+    fn frame(&mut self, _: ConnId, _: &[u8]) {}
+    fn place(&mut self, _: ConnId, _: &[u8; PLACED_HEAD], _: usize) -> Option<&mut [u8]> {
+        None
+    }
+    fn placed(&mut self, _: ConnId, _: &[u8; PLACED_HEAD], _: usize) {}
+    fn completed(&mut self, _: OpId, _: Result<()>) {}
 }
 
 impl<A> Table<A> {
@@ -90,14 +112,13 @@ impl<A> Table<A> {
     fn remove(&mut self, slot: usize) -> Option<Entry<A>> {
         let entry = self.entries.try_remove(slot)?;
         self.timers.remove(&(entry.timer, slot));
-        self.writable.retain(|other| *other != slot);
         Some(entry)
     }
 }
 
 impl<A> Entry<A> {
     fn report(&mut self, slot: usize, change: Option<Change>, sink: &mut dyn Sink) {
-        match change {
+        match change.filter(|_| self.lingers_until.is_none()) {
             Some(Change::Down(error)) => sink.down(ConnId(slot), error),
             Some(Change::Up) => {
                 self.dialed.take().into_iter().for_each(|to| sink.up(ConnId(slot), info(*to)));
@@ -156,6 +177,7 @@ impl<C: Carrier> Reliable<C> {
             dialed,
             is_active: false,
             timer: Time::NEVER,
+            lingers_until: None,
         });
         self.table.activate(slot);
         Ok(slot)
@@ -170,20 +192,39 @@ impl<C: Carrier> Reliable<C> {
             let Some(entry) = self.table.entries.get_mut(slot) else { continue };
             let output = |datagrams: &[Datagram<'_>]| self.carrier.send(&entry.address, datagrams);
             self.carrier_is_full = entry.connection.transmit(now, output).is_err();
-            if entry.connection.became_writable() {
-                self.table.writable.push(slot);
+            match entry.lingers_until {
+                Some(until) if now >= until || entry.connection.is_drained() => {
+                    self.end(slot);
+                    continue;
+                }
+                None if entry.connection.became_writable() => self.table.writable.push(slot),
+                _ => {}
             }
             entry.is_active = self.carrier_is_full;
             if entry.is_active {
                 self.table.active.push_back(slot);
                 continue;
             }
-            let deadline = entry.connection.deadline();
+            let deadline =
+                entry.connection.deadline().min(entry.lingers_until.unwrap_or(Time::NEVER));
             if deadline < entry.timer {
                 self.table.timers.remove(&(entry.timer, slot));
                 self.table.timers.insert((deadline, slot));
                 entry.timer = deadline;
             }
+        }
+    }
+
+    /// Forgets a closed connection, and tells its peer.
+    fn end(&mut self, slot: usize) {
+        let Some(Entry { connection, address, .. }) = self.table.remove(slot) else { return };
+        let client = (address, connection.remote());
+        if let Some(reset) = connection.close(&mut self.buffers) {
+            self.send_once(&client.0, reset);
+        }
+        self.carrier.release(&client.0);
+        if self.accepted.get(&client) == Some(&slot) {
+            self.accepted.remove(&client);
         }
     }
 
@@ -198,7 +239,8 @@ impl<C: Carrier> Reliable<C> {
                     entry.report(from.slot as usize, Some(change), sink);
                 }
             } else if let Some(entry) = table.find(to, from) {
-                let change = entry.connection.receive(packet, now, buffers, sink);
+                let reader = if entry.lingers_until.is_some() { &mut Nobody } else { &mut *sink };
+                let change = entry.connection.receive(packet, now, buffers, reader);
                 entry.report(to.slot as usize, change, sink);
             } else if strangers.len() < MAX_STRANGERS {
                 let body = match body {
@@ -301,21 +343,15 @@ impl<C: Carrier> Provider for Reliable<C> {
     }
 
     fn close(&mut self, conn: ConnId) {
-        let Some(Entry { mut connection, address, .. }) = self.table.remove(conn.0) else { return };
-        // What the carrier cannot take now is given up.
-        let _ = connection.transmit(self.now, |datagrams| self.carrier.send(&address, datagrams));
-        let client = (address, connection.remote());
-        if let Some(reset) = connection.close(&mut self.buffers) {
-            self.send_once(&client.0, reset);
-        }
-        self.carrier.release(&client.0);
-        if self.accepted.get(&client) == Some(&conn.0) {
-            self.accepted.remove(&client);
-        }
+        let Some(entry) = self.table.activate(conn.0) else { return };
+        entry.lingers_until.get_or_insert(self.now + LINGER);
+        self.table.writable.retain(|slot| *slot != conn.0);
+        self.transmit(self.now);
     }
 
     fn send(&mut self, conn: ConnId, head: &[u8], body: &[u8]) -> Result<(), Full> {
-        let Some(entry) = self.table.activate(conn.0) else { return Ok(()) };
+        let open = self.table.activate(conn.0).filter(|entry| entry.lingers_until.is_none());
+        let Some(entry) = open else { return Ok(()) };
         entry.connection.send(head, body, &mut self.buffers)
     }
 

@@ -197,6 +197,21 @@ fn closing_delivers_what_was_sent_and_then_tells_the_peer() {
 }
 
 #[test]
+fn last_frames_outlive_a_loss_but_not_for_long() {
+    for (loss, heard) in [(0, 1), (100, 0)] {
+        let mut testbed = Testbed::connected();
+        let start = testbed.network().now;
+        testbed.network().faults.loss = 100;
+        testbed.send(CLIENT, b"the reason");
+        testbed.hosts[CLIENT].close(CONN);
+        testbed.network().faults.loss = loss;
+        testbed.settle();
+        assert_eq!((testbed.heard(SERVER).frames.len(), testbed.network().pins), (heard, 1));
+        assert!(testbed.network().now - start < Duration::from_secs(1));
+    }
+}
+
+#[test]
 fn other_version_is_told_so() {
     let mut testbed = Testbed::new(&[1000, 1000], 1);
     testbed.connect(CLIENT, SERVER);
