@@ -65,6 +65,8 @@ fn connection_cure(error: &Error) -> &'static str {
         ErrorKind::VersionMismatch | ErrorKind::Protocol => {
             "run the same release of Petasos on both sides, with the same scheme"
         }
+        ErrorKind::Fabric => "do as the error says, and compare \"petasos doctor\" on both hosts",
+        ErrorKind::Exhausted => "raise the limit that the error names",
         ErrorKind::Unsupported => {
             "mend the findings above, or use a scheme that \"petasos info\" has"
         }

@@ -106,7 +106,7 @@ fn check_answer(data: &[u8], our_mtu: usize) -> Result<Hello> {
         "this port's RDMA MTU is {our_mtu} but the server's is {their_mtu}, so long packets would \
          be lost. Give both interfaces the same MTU, or use verbs+ud://"
     );
-    Err(Error::new(ErrorKind::Unreachable, text))
+    Err(Error::new(ErrorKind::Fabric, text))
 }
 
 impl Connector for Connected {

@@ -118,7 +118,7 @@ fn connection_from_the_wider_mtu_is_refused_with_both_values() {
         run(&mut sides, |sides| !sides[0].log.downs.is_empty());
         let error = &sides[0].log.downs[0].1;
         assert!(error.to_string().contains("MTU is 4096 but the server's is 1024"), "{error}");
-        assert!(sides[0].log.ups.is_empty());
+        assert!(error.kind() == ErrorKind::Fabric && sides[0].log.ups.is_empty());
     }
 }
 
