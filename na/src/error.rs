@@ -69,7 +69,7 @@ kinds! {
     OutOfRange = 18,
     /// The checksums of the two ends of a transfer differ.
     Corrupted = 19,
-    /// The fabric reported an error completion; see [`Error::vendor_code`].
+    /// The fabric reported an error, or its ports do not fit together; see [`Error::vendor_code`].
     Fabric = 20,
     /// The operating system, a file or a device reported an error.
     Io = 21,

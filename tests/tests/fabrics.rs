@@ -4,16 +4,14 @@
 
 use std::io::Write;
 
+use petasos_tests::conformance;
 use petasos_tests::rig::{Mode, Rig};
-use petasos_tests::{conformance, conformance_in};
 
 conformance!(ofi_tcp, |mode| software("ofi+tcp://", mode));
 conformance!(ofi_tcp_msg, |mode| software("ofi+tcp+msg://", mode));
 conformance!(ofi_shm, |mode| software("ofi+shm://", mode));
 conformance!(verbs_rc, |mode| verbs("verbs+rc", mode));
 conformance!(verbs_ud, |mode| verbs("verbs+ud", mode));
-// Reliable-datagram endpoints on a device: the nearest that Soft-RoCE comes to cxi or efa.
-conformance_in!(verbs_rxm, verbs("ofi+verbs;ofi_rxm", Mode::Background));
 
 /// Says once for the whole run that `what` is left out. The harness would hide `eprintln`.
 fn leave_out(what: &str) {

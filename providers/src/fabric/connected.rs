@@ -116,7 +116,7 @@ impl Connector for Connected {
         let failed = |errno| explain::call(format_args!("listen at {at}"), errno);
         let mut info = port.device.info.duplicate().map_err(failed)?;
         info.set_source(&names::from_socket(host::numeric(at)?)).map_err(failed)?;
-        let listener = Listener::open(&port.device.domain, &info, &self.events).map_err(failed)?;
+        let listener = Listener::open(&port.device.domain, info, &self.events).map_err(failed)?;
         let bound = names::to_socket(&listener.name().map_err(failed)?);
         let bound = bound.ok_or_else(|| failed(Errno(libc::EAFNOSUPPORT)))?;
         self.listeners.push(listener);

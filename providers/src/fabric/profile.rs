@@ -56,7 +56,8 @@ impl Profile {
             message: message.min(endpoint.max_msg_size),
             receives: (receives, MAX_RECEIVES.min(info.receive().size)),
             quota,
-            inject: inject.min(MAX_INJECT),
+            // rxd completes an injected message without its context.
+            inject: if endpoint.protocol == FI_PROTO_RXD { 0 } else { inject.min(MAX_INJECT) },
             silent: is_stream(info),
             direct: fence(info).map(|fence| Direct {
                 fence,

@@ -13,12 +13,6 @@ fn entries(folder: &Path) -> Vec<PathBuf> {
     paths
 }
 
-/// Whether there are devices, and all of them are software on top of a network interface.
-pub(super) fn is_emulated() -> bool {
-    let devices = entries(Path::new(DEVICES));
-    !devices.is_empty() && devices.iter().all(|device| device.join("parent").exists())
-}
-
 /// The index of a RoCE v2 GID with an IP address, IPv4 for choice. libfabric takes one index for
 /// all devices, and its default is the link-local GID, which on Ethernet may lead nowhere.
 pub(super) fn routable_gid() -> Option<u8> {

@@ -25,7 +25,8 @@ pub(super) struct Scheme {
 impl Scheme {
     fn parse(text: &str) -> Option<Self> {
         let (provider, kind) = match text {
-            "verbs+rc" | "ofi+verbs" => ("verbs", Kind::Connected),
+            // rxm itself would give a closing connection's buffers to an endpoint that it has freed.
+            "verbs+rc" | "ofi+verbs" | "ofi+verbs;ofi_rxm" => ("verbs", Kind::Connected),
             "verbs+ud" => ("verbs", Kind::Datagram),
             _ => match text.strip_prefix("ofi+")?.split_once('+') {
                 Some((provider, "msg")) => (provider, Kind::Connected),
@@ -38,10 +39,7 @@ impl Scheme {
 
     /// The scheme that asks for the provider that libfabric calls `name`, if there is one.
     pub fn offered(name: &str, kind: Kind) -> Option<Self> {
-        let core = name.split(';').next()?;
-        // `ofi+verbs` is taken, so reliable datagrams over verbs go by their full name.
-        let provider = if core == "verbs" { name } else { core };
-        let scheme = Self { provider: provider.to_owned(), kind };
+        let scheme = Self { provider: name.split(';').next()?.to_owned(), kind };
         Self::parse(&scheme.to_string()).filter(|parsed| *parsed == scheme)
     }
 
@@ -235,7 +233,7 @@ mod tests {
             ("ofi+verbs", Some("verbs+rc")),
             ("ofi+verbs+msg", Some("verbs+rc")),
             ("verbs+ud", Some("verbs+ud")),
-            ("ofi+verbs;ofi_rxm", Some("ofi+verbs;ofi_rxm")),
+            ("ofi+verbs;ofi_rxm", Some("verbs+rc")),
             ("ofi+tcp+msg", Some("ofi+tcp+msg")),
             ("ofi+cxi", Some("ofi+cxi")),
             ("ofi+tcp+rdm", None),

@@ -77,6 +77,7 @@ constants! {
     FI_PROTO_IB_UD: u32 = 3;
     FI_PROTO_SOCK_TCP: u32 = 6;
     FI_PROTO_RXM: u32 = 11;
+    FI_PROTO_RXD: u32 = 12;
     FI_PROTO_SHM: u32 = 16;
     FI_PROTO_RDMA_CM_IB_XRC: u32 = 19;
     FI_PROTO_RXM_TCP: u32 = 22;

@@ -281,11 +281,15 @@ impl Endpoint {
 }
 
 /// A passive endpoint.
-pub(crate) struct Listener(Object);
+pub(crate) struct Listener {
+    object: Object,
+    /// The sockets provider goes on reading it, so it is freed last.
+    _info: Info,
+}
 
 impl Listener {
     /// Listens at the source address of `info`.
-    pub fn open(domain: &Domain, info: &Info, events: &EventQueue) -> Result<Self, Errno> {
+    pub fn open(domain: &Domain, info: Info, events: &EventQueue) -> Result<Self, Errno> {
         let fabric = domain.fabric.as_ptr::<fid_fabric>();
         // SAFETY: the fabric is open, `info` is one of its own, and the object is a listener.
         unsafe {
@@ -295,23 +299,23 @@ impl Listener {
             object.bind(&events.queue.object, 0)?;
             let raw = object.as_ptr::<fid_pep>();
             Errno::check(((*(*raw).cm).listen)(raw))?;
-            Ok(Self(object))
+            Ok(Self { object, _info: info })
         }
     }
 
     /// What events call this listener.
     pub fn id(&self) -> usize {
-        self.0.as_ptr::<fid>().addr()
+        self.object.as_ptr::<fid>().addr()
     }
 
     pub fn name(&self) -> Result<Vec<u8>, Errno> {
         // SAFETY: the table belongs to this open object.
-        unsafe { name(&self.0, (*self.0.as_ptr::<fid_pep>()).cm) }
+        unsafe { name(&self.object, (*self.object.as_ptr::<fid_pep>()).cm) }
     }
 
     /// Turns down a request that came to this listener and was not accepted.
     pub fn reject(&self, request: Info) {
-        let raw = self.0.as_ptr::<fid_pep>();
+        let raw = self.object.as_ptr::<fid_pep>();
         // SAFETY: the handle is valid until it is accepted or rejected. A failure leaves the peer
         // to its own deadline.
         unsafe { ((*(*raw).cm).reject)(raw, request.general().handle, [].as_ptr(), 0) };

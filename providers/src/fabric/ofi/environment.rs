@@ -35,10 +35,6 @@ impl Settings {
             format!("FI_OFI_RXM_EAGER_LIMIT={}", profile::STREAM_MESSAGE),
         ];
         defaults.extend(rdma::routable_gid().map(|index| format!("FI_VERBS_GID_IDX={index}")));
-        if rdma::is_emulated() {
-            // By default rxm asks for a longer completion queue than Soft-RoCE has.
-            defaults.push("FI_UNIVERSE_SIZE=64".to_owned());
-        }
         Self::new(forced, defaults)
     }
 

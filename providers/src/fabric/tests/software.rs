@@ -16,6 +16,17 @@ fn frames_arrive_whole_and_in_order_before_the_close() {
 }
 
 #[test]
+fn providers_with_quirks_of_their_own_carry_frames_too() {
+    for at in where_available(["ofi+sockets+msg://", "ofi+sockets://", "ofi+udp://"]) {
+        let offered = fabric_report().unwrap().providers;
+        match offered.iter().any(|provider| provider.scheme == endpoint(at).scheme()) {
+            true => stream_and_close(&mut connected(&format!("{at}127.0.0.1")).0),
+            false => left_out(&format!("a test of {at}, which this libfabric lacks")),
+        }
+    }
+}
+
+#[test]
 fn endpoints_work_without_a_shared_receive_queue() {
     where_available([TCP_MSG]).for_each(stream_without_a_shared_queue);
 }

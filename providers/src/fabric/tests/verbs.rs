@@ -23,7 +23,7 @@ fn in_guest() -> bool {
 #[test]
 fn frames_arrive_whole_and_in_order_before_the_close() {
     if in_guest() {
-        for at in [RC, "verbs+ud://", "ofi+verbs;ofi_rxm://"] {
+        for at in [RC, "verbs+ud://"] {
             stream_and_close(&mut connected(at).0);
         }
         stream_without_a_shared_queue(RC);
