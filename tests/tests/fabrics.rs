@@ -5,12 +5,12 @@
 use std::io::Write;
 
 use petasos_tests::conformance;
-use petasos_tests::rig::{Mode, Rig};
+use petasos_tests::rig::{Mode, PATIENCE, Rig};
 
 conformance!(ofi_tcp, |mode| software("ofi+tcp://", mode));
 conformance!(ofi_tcp_msg, |mode| software("ofi+tcp+msg://", mode));
 conformance!(ofi_shm, |mode| software("ofi+shm://", mode));
-conformance!(verbs_rc, |mode| verbs("verbs+rc", mode));
+conformance!(verbs_rc, |mode| verbs("verbs+rc", mode).map(patient));
 conformance!(verbs_ud, |mode| verbs("verbs+ud", mode));
 
 /// Says once for the whole run that `what` is left out. The harness would hide `eprintln`.
@@ -41,4 +41,11 @@ fn verbs(scheme: &str, mode: Mode) -> Option<Rig> {
     }
     let host = std::env::var("PETASOS_VERBS_HOST").unwrap_or_default();
     Some(Rig::new(format!("{scheme}://{host}"), mode))
+}
+
+/// Under loss a queue pair stalls for seconds at a time, and heartbeats wait behind its data.
+fn patient(rig: Rig) -> Rig {
+    rig.with_builder(|| {
+        petasos::Engine::builder().configure(|config| config.limits.peer_timeout = PATIENCE)
+    })
 }
