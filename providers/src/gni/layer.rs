@@ -275,7 +275,9 @@ impl<L: Layer> Sink for Reports<'_, L> {
     }
 
     fn place(&mut self, conn: ConnId, head: &[u8; PLACED_HEAD], len: usize) -> Option<&mut [u8]> {
-        if self.layer.passes_frames() { self.above.place(conn, head, len) } else { None }
+        // Zeros are no head and get no place, but the engine must hear that a frame has begun.
+        let head = if self.layer.passes_frames() { head } else { &[0; PLACED_HEAD] };
+        self.above.place(conn, head, len).filter(|_| self.layer.passes_frames())
     }
 
     fn placed(&mut self, conn: ConnId, head: &[u8; PLACED_HEAD], len: usize) {

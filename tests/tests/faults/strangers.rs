@@ -207,11 +207,14 @@ fn peer_that_stalls_in_its_first_frame_of_a_message_is_dropped() {
 
 #[test]
 fn long_frame_before_the_handshake_is_refused_at_its_head() {
-    against_server(false, |server| {
-        let mut stranger = Stranger::connect(server);
-        stranger.send(&frame(HELLO, 0, 0, &[0; PART])[..100]);
-        assert_says(&stranger.goodbye(), "the handshake is not that of Petasos");
-    });
+    for listen in ["tcp://", "gni+tcp://"] {
+        against_server_on(listen, false, |server| {
+            let mut stranger = Stranger::connect(server);
+            stranger.send(&frame(HELLO, 0, 0, &[0; PART])[..100]);
+            let (_, goodbye) = std::iter::from_fn(|| stranger.receive()).last().unwrap();
+            assert!(goodbye.contains("the handshake is not that of Petasos"), "{goodbye:?}");
+        });
+    }
 }
 
 #[test]

@@ -45,7 +45,7 @@ pub struct Stranger(pub TcpStream);
 
 impl Stranger {
     pub fn connect(server: &Child) -> Self {
-        Self(TcpStream::connect(server.addr.to_string().strip_prefix("tcp://").unwrap()).unwrap())
+        Self(TcpStream::connect(server.addr.to_string().split_once("://").unwrap().1).unwrap())
     }
 
     pub fn greet(server: &Child) -> Self {
