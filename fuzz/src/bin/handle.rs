@@ -61,16 +61,20 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let (from, into) =
         (owner.expose_read(memory.clone()).unwrap(), owner.expose_write(memory.clone()).unwrap());
     let words = owner.expose_atomics([0u32; 4]).unwrap();
-    let mut handle = match input.byte() % 3 {
-        0 => encoded(owner, from.handle().slice(middle).unwrap()),
-        1 => encoded(owner, into.handle().slice(middle).unwrap()),
-        _ => encoded(owner, words.handle()),
+    // Most inputs should get as far as the owner's checks, so the handle suits its use.
+    let (name, mut handle) = match input.byte() % 3 {
+        0 => (PULL.name(), encoded(owner, from.handle().slice(middle).unwrap())),
+        1 => (PUSH.name(), encoded(owner, into.handle().slice(middle).unwrap())),
+        _ => (ADD.name(), encoded(owner, words.handle())),
     };
-    let name = input.pick(&[PULL.name(), PUSH.name(), ADD.name()]);
-    let (start, len) = (input.short(), input.short());
-    handle.truncate(handle.len().saturating_sub(input.short().into()));
-    while !input.0.is_empty() {
-        overlay(&mut handle, input.byte().into(), input.bytes());
+    let (start, len) = (input.pick(&[0, 1, 3, 4, 2999, 3000]), input.pick(&[0, 1, 2000, 3001]));
+    // One edit that fails hides all others, so there are few.
+    for _ in 0..input.pick(&[1, 1, 2, 4]) {
+        match input.byte() {
+            offset @ ..240 => overlay(&mut handle, usize::from(offset) % 80, &[input.byte()]),
+            240..250 => overlay(&mut handle, input.byte().into(), input.bytes()),
+            _ => handle.truncate(input.byte().into()),
+        }
     }
 
     let call = Rpc::<Use<Bytes>, Bytes>::new(name);
