@@ -114,7 +114,7 @@ impl Builder {
                 format!("workers must be from 1 to {MAX_WORKERS}"),
             ));
         }
-        let table = Table::new(transports);
+        let table = Table::new(transports).spinning(spin);
         let facing = self.facing.into_iter().map(|server| facing(&table, &server?));
         let options = Options {
             limits,

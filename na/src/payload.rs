@@ -4,13 +4,22 @@
 //! more than its bytes do. So a payload is one pointer, and even its `Vec` is boxed.
 
 use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::ops::{Deref, DerefMut};
+use std::sync::Mutex;
 
 /// What a new buffer holds, and the most that a kept one may.
 const FIRST_CAPACITY: usize = 128;
 const KEPT_CAPACITY: usize = 8192;
 /// How many buffers a thread keeps: enough for a full link's calls and their replies.
 const KEPT: usize = 512;
+
+/// The large buffers that the whole process keeps. Fresh memory faults on every page, which costs
+/// many times what copying into it does.
+const LARGE_KEPT: usize = 8;
+const LARGE_KEPT_BYTES: usize = 32 << 20;
+
+static LARGE: Mutex<VecDeque<Vec<u8>>> = Mutex::new(VecDeque::new());
 
 type Buffer = Box<Vec<u8>>;
 
@@ -26,9 +35,24 @@ impl Payload {
     /// A copy of `bytes`, with room for more.
     #[inline]
     pub fn from_slice(bytes: &[u8]) -> Self {
-        let mut buffer = empty_buffer();
-        buffer.extend_from_slice(bytes);
-        Self(Some(buffer))
+        let mut payload = Self::default();
+        payload.append(bytes);
+        payload
+    }
+
+    /// Adds `bytes`, in a kept buffer if it has to grow.
+    #[inline]
+    pub fn append(&mut self, bytes: &[u8]) {
+        self.reuse_for(self.len() + bytes.len());
+        self.extend_from_slice(bytes);
+    }
+
+    /// Moves into a kept buffer that holds `len` bytes, if it needs one and there is one.
+    #[inline]
+    pub fn reuse_for(&mut self, len: usize) {
+        if len > KEPT_CAPACITY && len > self.capacity() {
+            move_into_large(self, len);
+        }
     }
 
     /// Empties it, and frees its memory if that is too much to be worth keeping.
@@ -41,9 +65,33 @@ impl Payload {
 #[inline]
 fn reset(buffer: &mut Vec<u8>) {
     if buffer.capacity() > KEPT_CAPACITY {
-        *buffer = Vec::new();
+        keep_large(std::mem::take(buffer));
     }
     buffer.clear();
+}
+
+// Neither of these waits for the lock, which a forked child may have inherited held.
+#[cold]
+fn move_into_large(buffer: &mut Vec<u8>, len: usize) {
+    let fits = |large: &Vec<u8>| large.capacity() >= len && large.capacity() / 2 <= len;
+    let take = |kept: &mut VecDeque<_>| kept.remove(kept.iter().rposition(fits)?);
+    if let Some(mut large) = LARGE.try_lock().ok().and_then(|mut kept| take(&mut kept)) {
+        large.clone_from(buffer);
+        *buffer = large;
+    }
+}
+
+#[cold]
+fn keep_large(buffer: Vec<u8>) {
+    if let Some(mut kept) = LARGE.try_lock().ok().filter(|_| buffer.capacity() <= LARGE_KEPT_BYTES)
+    {
+        kept.push_back(buffer);
+        while kept.len() > LARGE_KEPT
+            || kept.iter().map(Vec::capacity).sum::<usize>() > LARGE_KEPT_BYTES
+        {
+            kept.pop_front();
+        }
+    }
 }
 
 #[inline]
@@ -99,7 +147,7 @@ impl Deref for Payload {
 impl DerefMut for Payload {
     #[inline]
     fn deref_mut(&mut self) -> &mut Vec<u8> {
-        self.0.get_or_insert_with(new_buffer)
+        self.0.get_or_insert_with(empty_buffer)
     }
 }
 

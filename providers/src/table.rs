@@ -34,12 +34,19 @@ pub struct TransportConfig {
 #[derive(Debug)]
 pub struct Table {
     config: TransportConfig,
+    spinning: bool,
 }
 
 impl Table {
     /// The table, with these settings.
     pub fn new(config: TransportConfig) -> Self {
-        Self { config }
+        Self { config, spinning: false }
+    }
+
+    /// Says whether the engine never sleeps, which spares some transports the means to wake it.
+    #[must_use]
+    pub fn spinning(self, spinning: bool) -> Self {
+        Self { spinning, ..self }
     }
 }
 
@@ -71,7 +78,9 @@ impl Transports for Table {
             "tcp" => Box::new(Tcp::new()?),
             "udp" => udp::open()?,
             "shm" => Box::new(Shm::new(&self.config.shm)?),
-            scheme if fabric::handles(scheme) => fabric::open(route, &self.config.fabric)?,
+            scheme if fabric::handles(scheme) => {
+                fabric::open(route, &self.config.fabric, self.spinning)?
+            }
             "gni+tcp" => gni::over_frames(Box::new(Tcp::new()?), self.config.gni.bounce_buffers)?,
             "gni+shm" => {
                 gni::over_shm(Shm::new(&self.config.shm)?, self.config.gni.bounce_buffers)?

@@ -35,7 +35,9 @@ impl Driver {
 }
 
 async fn drive(engine: EngineHandle) -> Result<std::convert::Infallible> {
-    let descriptor = AsyncFd::with_interest(engine.descriptor()?, Interest::READABLE)?;
+    let descriptor = engine.descriptor()?;
+    // SAFETY: an `OwnedFd` stays open, and the same, for as long as it lives.
+    let descriptor = unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?;
     loop {
         descriptor.readable().await?.clear_ready();
         while engine.progress(Duration::ZERO)? {}

@@ -19,12 +19,12 @@ use self::guard::{Budget, Guarded};
 
 const FORMAT: Configuration<LittleEndian, Fixint> = bincode::config::legacy();
 
-struct Append<'a>(&'a mut Vec<u8>);
+struct Append<'a>(&'a mut Payload);
 
 impl Writer for Append<'_> {
     #[inline]
     fn write(&mut self, bytes: &[u8]) -> Result<(), EncodeError> {
-        self.0.extend_from_slice(bytes);
+        self.0.append(bytes);
         Ok(())
     }
 }

@@ -168,7 +168,7 @@ impl State {
     #[inline(always)]
     pub(super) fn on_reply(&mut self, id: LinkId, head: Head, part: &[u8]) -> Result<()> {
         if head.len.get() as usize == part.len() {
-            return self.answer(id, head.slot.get(), |reply| reply.extend_from_slice(part));
+            return self.answer(id, head.slot.get(), |reply| reply.append(part));
         }
         self.on_long_reply(id, head, part)
     }
@@ -196,7 +196,7 @@ impl State {
         }
         let slot = incoming.head.slot.get();
         match incoming.bytes {
-            Ok(bytes) => self.answer(id, slot, |reply| *reply = bytes.into()),
+            Ok(bytes) => self.answer(id, slot, |reply| *reply = bytes),
             Err(error) => self.refused(id, slot, error, true),
         }
     }

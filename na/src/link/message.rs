@@ -28,21 +28,21 @@ impl Outgoing {
     }
 }
 
-/// A message on its way in. It takes memory only as its bytes arrive, whatever length it claims.
+/// A message on its way in. It takes new memory only as its bytes arrive, whatever length it claims.
 pub(super) struct Incoming {
     pub head: Head,
     missing: usize,
     /// The bytes so far, or why they are being discarded.
-    pub bytes: Result<Vec<u8>>,
+    pub bytes: Result<Payload>,
 }
 
 impl Incoming {
     pub fn new(head: Head) -> Self {
-        Self { head, missing: head.len.get() as usize, bytes: Ok(Vec::new()) }
+        Self { head, missing: head.len.get() as usize, bytes: Ok(Payload::default()) }
     }
 
     pub fn held(&self) -> usize {
-        self.bytes.as_ref().map_or(0, Vec::len)
+        self.bytes.as_ref().map_or(0, |bytes| bytes.capacity().min(self.head.len.get() as usize))
     }
 
     /// Adds a part, and returns whether the message is whole.
@@ -50,6 +50,7 @@ impl Incoming {
         let missing = self.missing.checked_sub(part.len());
         self.missing = missing.ok_or_else(|| violation("a message is longer than it said"))?;
         if let Ok(bytes) = &mut self.bytes {
+            bytes.reuse_for(self.head.len.get() as usize);
             let short = bytes.capacity() - bytes.len() < part.len();
             let growth = part.len() + self.missing.min(3 * (bytes.len() + part.len()));
             if short && bytes.try_reserve_exact(growth).is_err() {

@@ -99,12 +99,13 @@ impl State {
             return Err(violation("more of a request that never began"));
         };
         let (incoming, deadline) = &mut *entry;
-        if incoming.bytes.is_ok() && !self.has_room(incoming.held() + part.len()) {
+        let whole = incoming.extend(part)?;
+        if incoming.bytes.is_ok() && !self.has_room(incoming.held()) {
             incoming.bytes = Err(overloaded());
         }
-        if incoming.extend(part)? {
-            match std::mem::replace(&mut incoming.bytes, Ok(Vec::new())) {
-                Ok(bytes) => self.accept_request(id, incoming.head, *deadline, bytes.into()),
+        if whole {
+            match std::mem::replace(&mut incoming.bytes, Ok(Payload::default())) {
+                Ok(bytes) => self.accept_request(id, incoming.head, *deadline, bytes),
                 Err(error) => self.refuse(id, incoming.head.slot.get(), &error),
             }
         } else if let Some(link) = self.links.get_mut(id) {

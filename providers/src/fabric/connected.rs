@@ -58,7 +58,7 @@ impl Connected {
         let (theirs, endpoint) = match opened {
             Ok(opened) => opened,
             Err(error) => {
-                tracing::warn!(%error, "refused a connection");
+                petasos_na::log!(warn, %error, "refused a connection");
                 return listener.reject(info);
             }
         };
@@ -67,7 +67,7 @@ impl Connected {
         port.greeted(conn, theirs);
         let accepted = begin(port, conn, |endpoint| endpoint.accept(ours.as_bytes()));
         if let Err(error) = accepted {
-            tracing::warn!(%error, "cannot accept a connection");
+            petasos_na::log!(warn, %error, "cannot accept a connection");
         }
     }
 }
@@ -162,7 +162,7 @@ impl Connector for Connected {
                     }
                     (Some((conn, _)), Some(errno)) => port.fail(conn, explain::disconnected(errno)),
                     (Some((conn, _)), None) => port.fail(conn, explain::peer_gone()),
-                    (None, _) => tracing::debug!(?errno, "an event names no connection"),
+                    (None, _) => petasos_na::log!(debug, ?errno, "an event names no connection"),
                 },
                 Event::Other => {}
             }

@@ -38,9 +38,10 @@ impl Device {
         let name = info.domain_name();
         let domain = Domain::open(&info)
             .map_err(|errno| explain::call(format_args!("open the domain {name}"), errno))?;
-        let completions = CompletionQueue::open(&domain, MAX_OPERATIONS).map_err(|errno| {
-            explain::locking_call(format_args!("open a completion queue on {name}"), errno)
-        })?;
+        let completions =
+            CompletionQueue::open(&domain, MAX_OPERATIONS, info.polled).map_err(|errno| {
+                explain::locking_call(format_args!("open a completion queue on {name}"), errno)
+            })?;
         let (pool, last_active) = (Pool::new(plenty), Time::ZERO);
         let (shared, addresses) = (None, None);
         Ok(Self { pool, shared, addresses, completions, domain, info, buffer_size, last_active })

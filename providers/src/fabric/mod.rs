@@ -106,9 +106,14 @@ pub fn fabric_report() -> Result<FabricReport> {
 }
 
 /// Opens the provider for a route from [`resolve`].
-pub(crate) fn open(route: &Route, config: &FabricConfig) -> Result<Box<dyn Provider>> {
+pub(crate) fn open(
+    route: &Route,
+    config: &FabricConfig,
+    spinning: bool,
+) -> Result<Box<dyn Provider>> {
     let site = Site::of(route)?;
-    let info = site.offer(config)?;
+    let mut info = site.offer(config)?;
+    info.polled = spinning;
     Ok(match (site.scheme.kind, site.local) {
         (Kind::Connected, _) => Box::new(connected::open(site.scheme, info)?),
         (Kind::Datagram, Some(at)) => Box::new(Reliable::new(ud::Ud::open(site.scheme, info, at)?)),

@@ -1,10 +1,12 @@
 //! How to drive an endpoint, decided from what libfabric says about it.
 
-use petasos_na::provider::{Direct, Fence};
+use petasos_na::provider::{Direct, Fence, PLACED_HEAD};
 
 use super::ofi::abi::*;
 use super::ofi::{Info, Version};
 
+/// The longest frame that is sent: 256 KiB of data with its head.
+pub(super) const MAX_FRAME: usize = (256 << 10) + PLACED_HEAD;
 /// The longest message over a kernel stream, where long ones save system calls and lock no memory.
 /// It holds the longest frame.
 pub(super) const STREAM_MESSAGE: usize = 260 << 10;

@@ -209,7 +209,7 @@ impl Ud {
         });
         for (door, name) in &introduced {
             if let Err(error) = self.learn(*door, name) {
-                tracing::warn!(%error);
+                petasos_na::log!(warn, %error);
             }
         }
         knocked.into_iter().for_each(|door| self.through_door(door, NAME, Datagram::default()));
@@ -300,7 +300,7 @@ impl Carrier for Ud {
         let mut moved = self.device.completions.read();
         while let Some((context, outcome)) = self.device.completions.pop() {
             if let Err(failure) = &outcome {
-                tracing::debug!(?failure, "a datagram was lost");
+                petasos_na::log!(debug, ?failure, "a datagram was lost");
             }
             match self.operations.take(context) {
                 Some(Operation::Receive(mut buffer)) => {
@@ -313,7 +313,7 @@ impl Carrier for Ud {
                     self.device.pool.give(buffer);
                     self.let_go(Some(peer));
                 }
-                None => tracing::debug!(?context, "dropped an unknown completion"),
+                None => petasos_na::log!(debug, ?context, "dropped an unknown completion"),
             }
         }
         self.post_receives();

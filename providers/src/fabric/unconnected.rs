@@ -157,7 +157,7 @@ impl Connector for Unconnected {
                         port.queue(conn, Kind::Accept, ours.as_bytes());
                         port.establish(conn, sink);
                     }
-                    Err(error) => tracing::warn!(%error, "refused a connection"),
+                    Err(error) => petasos_na::log!(warn, %error, "refused a connection"),
                 }
             }
             _ => self.refuse(port, header, name),

@@ -1,17 +1,18 @@
 //! Finding the frames in a byte stream. Each follows its length, 32 bits little-endian.
 
+use petasos_na::engine::Payload;
 use petasos_na::provider::{ConnId, PLACED_HEAD, Sink};
 use petasos_na::{Error, ErrorKind, Result};
 
-/// The longest frame: 256 KiB of data with its head.
-pub(crate) const MAX_FRAME: usize = (256 << 10) + PLACED_HEAD;
+/// The longest frame: 512 KiB of data with its head.
+pub(crate) const MAX_FRAME: usize = (512 << 10) + PLACED_HEAD;
 pub(crate) const PREFIX: usize = 4;
 
 /// What is known of the frame that has begun to arrive.
 #[derive(Default)]
 pub(crate) struct Framing {
     /// Its bytes so far, prefix included, unless it is being placed.
-    partial: Vec<u8>,
+    partial: Payload,
     placing: Option<Placing>,
 }
 
@@ -84,6 +85,7 @@ impl Framing {
             Some(size) => size,
         };
         let used = bytes.len().min(goal - self.partial.len());
+        self.partial.reuse_for(goal);
         self.partial.extend_from_slice(&bytes[..used]);
         let Some(size) = size(&self.partial)? else { return Ok(used) };
         let (frame, rest) = (&self.partial[PREFIX..], size - self.partial.len());
@@ -96,9 +98,8 @@ impl Framing {
         } else {
             return Ok(used);
         }
-        self.partial.clear();
-        // An idle connection keeps next to nothing.
-        self.partial.shrink_to(256);
+        // An idle connection keeps nothing.
+        self.partial = Payload::default();
         Ok(used)
     }
 }

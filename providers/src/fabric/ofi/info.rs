@@ -139,6 +139,8 @@ fn allocate(bytes: &[u8]) -> Result<*mut c_void, Errno> {
 /// One offer: a provider, a domain, and the attributes of an endpoint there.
 pub(crate) struct Info {
     pub library: &'static Library,
+    /// Whether its completions are only ever polled for, and never slept on.
+    pub polled: bool,
     raw: NonNull<fi_info>,
 }
 
@@ -159,7 +161,7 @@ impl Info {
     ///
     /// `raw` is null, or comes from `library` and is ours to free.
     pub(super) unsafe fn own(library: &'static Library, raw: *mut fi_info) -> Option<Self> {
-        NonNull::new(raw).map(|raw| Self { library, raw })
+        NonNull::new(raw).map(|raw| Self { library, polled: false, raw })
     }
 
     pub(super) fn as_ptr(&self) -> *mut fi_info {

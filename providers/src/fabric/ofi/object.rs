@@ -77,7 +77,7 @@ impl Drop for Object {
     fn drop(&mut self) {
         // SAFETY: it is open, and its children, which hold it, have closed.
         if let Err(errno) = Errno::check(unsafe { (self.operations().close)(self.as_ptr()) }) {
-            tracing::warn!(%errno, "libfabric could not close an object");
+            petasos_na::log!(warn, %errno, "libfabric could not close an object");
         }
     }
 }

@@ -86,9 +86,13 @@ pub(crate) struct CompletionQueue {
 unsafe impl Send for CompletionQueue {}
 
 impl CompletionQueue {
-    pub fn open(domain: &Domain, size: usize) -> Result<Self, Errno> {
+    /// A `polled` queue has no descriptor, which software signals with two system calls a message.
+    pub fn open(domain: &Domain, size: usize, polled: bool) -> Result<Self, Errno> {
         // SAFETY: zeros are valid attributes, and ask for the defaults.
         let queue = Queue::open(domain, |wait_obj| unsafe {
+            if polled && wait_obj != FI_WAIT_NONE {
+                return Err(Errno(libc::ENOSYS));
+            }
             let format = FI_CQ_FORMAT_MSG;
             let mut attributes = fi_cq_attr { size, format, wait_obj, ..mem::zeroed() };
             domain.child(|table| table.cq_open, &mut attributes)
@@ -108,7 +112,7 @@ impl CompletionQueue {
             Ok(count) => unsafe { self.batch.set_len(count.min(BATCH)) },
             Err(Errno::AGAIN) => {}
             Err(Errno(FI_EAVAIL)) => self.failed = self.read_failure(),
-            Err(errno) => tracing::warn!(%errno, "cannot read a completion queue"),
+            Err(errno) => petasos_na::log!(warn, %errno, "cannot read a completion queue"),
         }
         !self.batch.is_empty() || self.failed.is_some()
     }

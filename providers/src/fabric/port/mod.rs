@@ -30,10 +30,11 @@ use super::ofi::abi::{FI_MR_ENDPOINT, FI_MR_PROV_KEY, FI_PROTO_IWARP, FI_PROTO_R
 use super::ofi::{Address, Endpoint, Failure, Info, Queue};
 use super::order::Order;
 use super::outbox::{Outbox, WINDOW};
+use super::profile::MAX_FRAME;
 use super::profile::Profile;
 use super::route::Scheme;
 use super::wire::{Header, Hello, MAX_CONNECTIONS, MIN_MESSAGE, Ticket};
-use crate::tcp::framing::{Framing, MAX_FRAME};
+use crate::tcp::framing::Framing;
 
 /// The most operations that one connection has in its send queue.
 pub(super) const SEND_QUEUE: usize = WINDOW + MAX_TRANSFERS;
@@ -202,7 +203,8 @@ impl Port {
             && self.device.info.needs(FI_MR_PROV_KEY)
             && self.device.caches_registrations()?
         {
-            tracing::warn!(
+            petasos_na::log!(
+                warn,
                 "libfabric was started with its registration cache on, so bulk data goes in \
                  messages; set FI_MR_CACHE_MAX_COUNT=0"
             );
@@ -245,7 +247,7 @@ impl Port {
             due: Time::NEVER,
         });
         if let Err(error) = self.grow_shared_receives(self.least_shared_receives()) {
-            tracing::debug!(%error, "a connection got no receive buffer of its own");
+            petasos_na::log!(debug, %error, "a connection got no receive buffer of its own");
         }
         (conn, self.hello(conn))
     }
@@ -390,7 +392,9 @@ impl<C: Connector> Provider for Fabric<C> {
                     port.received(connector, conn, buffer, outcome, sink);
                 }
                 Some(operation) => port.finish(operation, outcome),
-                None => tracing::debug!(?context, ?outcome, "dropped an unknown completion"),
+                None => {
+                    petasos_na::log!(debug, ?context, ?outcome, "dropped an unknown completion")
+                }
             }
         }
         port.drained += if moved { 1 } else { DRAINED };

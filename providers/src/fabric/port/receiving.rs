@@ -36,7 +36,7 @@ impl Port {
         let ran_dry = self.unposted.len() >= self.shared_receives;
         self.post_receives();
         if ran_dry && let Err(error) = self.grow_shared_receives(2 * self.shared_receives) {
-            tracing::debug!(%error, "cannot lengthen the receive queue");
+            petasos_na::log!(debug, %error, "cannot lengthen the receive queue");
         }
     }
 
@@ -100,7 +100,7 @@ impl Port {
                 return self.fail(conn, self.explain("receive", self.profile.message, &failure));
             }
             // Nothing says whose it was. That connection ends by itself, or over the gap.
-            (Err(failure), None) => tracing::debug!(?failure, "a receive failed"),
+            (Err(failure), None) => petasos_na::log!(debug, ?failure, "a receive failed"),
         }
         // Long messages shorten the queue again, since only a short one stays in the cache.
         let is_long = buffer.len() > self.profile.message / 2;
@@ -121,7 +121,7 @@ impl Port {
     ) {
         let Some((header, name, payload)) = Header::split(message, self.lead.len() - Header::LEN)
         else {
-            tracing::warn!(len = message.len(), "a fabric message has no header of ours");
+            petasos_na::log!(warn, len = message.len(), "a fabric message has no header of ours");
             return owner.into_iter().for_each(|conn| self.fail(conn, protocol("no header")));
         };
         let (conn, sequence) = (header.to.conn(), header.sequence.get());
