@@ -40,7 +40,10 @@ async fn drive(engine: EngineHandle) -> Result<std::convert::Infallible> {
     let descriptor = unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?;
     loop {
         descriptor.readable().await?.clear_ready();
-        while engine.progress(Duration::ZERO)? {}
+        // Like a waiting thread, it spins briefly before it sleeps.
+        while engine.progress(Duration::from_micros(50))? {
+            tokio::task::yield_now().await;
+        }
     }
 }
 

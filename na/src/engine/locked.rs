@@ -40,20 +40,31 @@ impl<'a> Locked<'a> {
         self.guard.get_or_insert_with(|| self.lock.lock());
     }
 
-    /// Lets the threads that wait for the lock have it first. A spinning driver would otherwise
-    /// starve them. Returns whether there were any.
+    /// Lets other threads have the lock, if any waits, for as long as they keep using it. A spinning
+    /// driver would otherwise starve them, or send each of their posts by itself. Returns whether it
+    /// did.
     #[inline]
     pub fn make_way(&mut self) -> bool {
-        let (lock, wanted) = (self.lock, self.lock.is_wanted());
+        let wanted = self.lock.is_wanted();
         if wanted {
-            self.unlocked(|| {
-                // Bounded, so that a stream of contenders cannot starve the driver in turn.
-                for _ in (0..64).take_while(|_| lock.is_wanted()) {
-                    std::thread::yield_now();
-                }
-            });
+            self.stand_aside();
         }
         wanted
+    }
+
+    #[cold]
+    fn stand_aside(&mut self) {
+        let lock = self.lock;
+        self.unlocked(|| {
+            // Bounded, so that a stream of contenders cannot starve the driver in turn.
+            for _ in 0..64 {
+                let before = lock.takings();
+                std::thread::yield_now();
+                if lock.takings() == before && !lock.is_wanted() {
+                    break;
+                }
+            }
+        });
     }
 
     #[inline]

@@ -18,6 +18,8 @@ const SPINS: u32 = 64;
 
 pub(super) struct Mutex<T> {
     held: AtomicU32,
+    /// How often it has been taken. Only the holder writes this.
+    takings: AtomicU32,
     /// The threads that wait for it, and those of them that sleep.
     contenders: AtomicU32,
     sleepers: AtomicU32,
@@ -32,7 +34,8 @@ pub(super) struct Guard<'a, T>(&'a Mutex<T>, PhantomData<&'a mut T>);
 
 impl<T> Mutex<T> {
     pub fn new(value: T) -> Self {
-        Self { held: 0.into(), contenders: 0.into(), sleepers: 0.into(), value: value.into() }
+        let [held, takings, contenders, sleepers] = Default::default();
+        Self { held, takings, contenders, sleepers, value: value.into() }
     }
 
     #[inline]
@@ -41,7 +44,13 @@ impl<T> Mutex<T> {
         if self.held.swap(1, Acquire) != 0 {
             self.contend();
         }
+        self.takings.store(self.takings().wrapping_add(1), Relaxed);
         Guard(self, PhantomData)
+    }
+
+    #[inline]
+    pub fn takings(&self) -> u32 {
+        self.takings.load(Relaxed)
     }
 
     /// Whether a thread waits for it.

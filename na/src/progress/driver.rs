@@ -106,7 +106,10 @@ impl Node {
                 self.take_turn(&mut state, Until::Woken(waiter));
                 continue;
             } else {
-                state.flush();
+                // A driver that is awake sends this thread's posts together with the others'.
+                if state.duty.has_sleeper() || state.duty.in_round {
+                    state.flush();
+                }
                 state.duty.parked.push_back(waiter.clone());
                 drop(state);
                 waiter.park(None);
