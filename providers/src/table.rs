@@ -43,7 +43,7 @@ impl Table {
         Self { config, spinning: false }
     }
 
-    /// Says whether the engine never sleeps, which spares some transports the means to wake it.
+    /// Says whether the engine never sleeps, which some transports can make use of.
     #[must_use]
     pub fn spinning(self, spinning: bool) -> Self {
         Self { spinning, ..self }
@@ -77,7 +77,7 @@ impl Transports for Table {
             loopback::SCHEME => Box::new(Loopback::default()),
             "tcp" => Box::new(Tcp::new()?),
             "udp" => udp::open()?,
-            "shm" => Box::new(Shm::new(&self.config.shm)?),
+            "shm" => Box::new(Shm::new(&self.config.shm)?.spinning(self.spinning)),
             scheme if fabric::handles(scheme) => {
                 fabric::open(route, &self.config.fabric, self.spinning)?
             }

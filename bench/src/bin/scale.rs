@@ -32,6 +32,8 @@ const CASES: [(&str, &[u64], f64); 3] = [
 const MOST_SLOWDOWN: f64 = 1.5;
 /// A thousandth of a core.
 const MOST_IDLE_MICROS_A_SECOND: f64 = 1000.0;
+/// A link is watched for up to three heartbeats after its last work, or after the crowd has doubled.
+const SETTLE: Duration = Duration::from_secs(8);
 const IDLE_PERIOD: Duration = Duration::from_secs(2);
 /// An engine takes several descriptors, and a process has only so many.
 const CLIENTS_IN_A_PROCESS: u64 = 500;
@@ -147,6 +149,7 @@ fn measure(Args { cores, rounds, .. }: &Args, scheme: &str, clients: u64) -> Res
     let firsts = (0..clients).step_by(CLIENTS_IN_A_PROCESS as usize);
     let _crowds = firsts.map(start_crowd).collect::<Result<Vec<_>>>()?;
 
+    std::thread::sleep(SETTLE);
     let busy = cpu_time(crowded.pid())?;
     std::thread::sleep(IDLE_PERIOD);
     let idle = cpu_time(crowded.pid())?.saturating_sub(busy);

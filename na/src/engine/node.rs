@@ -12,7 +12,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::limits::Limits;
 use crate::memory::Arena;
 use crate::progress::fork::Birthplace;
-use crate::progress::{Bell, Duty, Pulse};
+use crate::progress::{Bell, Duty, Pulse, Relay};
 use crate::provider::{Role, Route, Transports};
 use crate::state::{Counters, Life, Port, State, closed};
 use crate::time::Time;
@@ -38,6 +38,7 @@ pub struct Options {
 pub struct Node {
     lock: Mutex<State>,
     pub(crate) pulse: Arc<Pulse>,
+    pub(crate) relay: Relay,
     number: u64,
     birthplace: Birthplace,
     incarnation: u64,
@@ -62,6 +63,7 @@ impl Node {
         let mut node = Self {
             incarnation: state.identity.incarnation,
             pulse: state.duty.pulse.clone(),
+            relay: Relay::default(),
             lock: Mutex::new(state),
             number: NEXT_NUMBER.fetch_add(1, Ordering::Relaxed),
             birthplace: Birthplace::here(),

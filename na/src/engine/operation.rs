@@ -231,6 +231,7 @@ impl<T, E: From<Error>> Future for Pending<T, E> {
             }
             _ => Err(taken()),
         };
+        self.node.relay.help();
         Poll::Ready(self.conclude(outcome))
     }
 }

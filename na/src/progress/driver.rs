@@ -107,7 +107,7 @@ impl Node {
                 continue;
             } else {
                 // A driver that is awake sends this thread's posts together with the others'.
-                if state.duty.has_sleeper() || state.duty.in_round {
+                if state.duty.has_sleeper() {
                     state.flush();
                 }
                 state.duty.parked.push_back(waiter.clone());
@@ -205,7 +205,10 @@ impl Node {
             let State { batch, duty, service, .. } = &mut **state;
             let mut batch = std::mem::replace(batch, duty.spare.take().unwrap_or_default());
             let mut service = service.take();
-            state.unlocked(|| run(&mut batch, service.as_deref_mut()));
+            state.unlocked(|| {
+                self.relay.wake_all(&mut batch.wakers);
+                run(&mut batch, service.as_deref_mut());
+            });
             state.return_service(service);
             batch.replies.drain(..).for_each(|reply| state.answer_call(reply.id, reply.result));
             batch.copies.drain(..).for_each(|job| state.end_staging(job));
@@ -248,13 +251,10 @@ fn wait_on(bell: &Bell, descriptors: &[Arc<OwnedFd>], timeout: Option<Duration>)
     }
 }
 
-/// Runs a batch. A panic in user code, such as a waker's, must not end the loop or lose the rest.
+/// Runs a batch. A panic in user code must not end the loop or lose the rest.
 #[inline]
 fn run(batch: &mut Batch, service: Option<&mut (dyn Service + 'static)>) {
     let contain = |step: &mut dyn FnMut()| _ = catch_unwind(AssertUnwindSafe(step));
-    for waker in batch.wakers.drain(..) {
-        let _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
-    }
     if let Some(service) = service {
         // A peer comes before its calls, and leaves after them.
         for change in batch.changes.extract_if(.., |change| change.error.is_none()) {

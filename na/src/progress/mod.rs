@@ -11,6 +11,7 @@ mod descriptor;
 mod driver;
 mod duty;
 pub(crate) mod fork;
+mod relay;
 mod spin;
 mod tasks;
 mod waiter;
@@ -18,5 +19,6 @@ mod world;
 
 pub(crate) use self::bell::Bell;
 pub(crate) use self::duty::{Duty, Pulse};
+pub(crate) use self::relay::Relay;
 pub(crate) use self::tasks::Tasks;
 pub use self::world::{Hold, World};

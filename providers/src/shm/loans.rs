@@ -170,7 +170,7 @@ unsafe impl Rma for Shm {
         let ours = &conn.rings.as_ref()?.writer.memory;
         let (address, extra) = match pool {
             Some(arena) => (arena.span().offset_of(span)? as u64, arena.id() << 1 | 1),
-            None if ours.heap_denied().load(Relaxed) != 0 => return None,
+            None if self.spinning || ours.heap_denied().load(Relaxed) != 0 => return None,
             None => (span.as_ptr() as u64, ours.loan(key).as_ptr() as u64),
         };
         conn.loans |= 1 << index;

@@ -58,6 +58,9 @@ pub struct ShmConfig {
 pub(crate) struct Shm {
     user: u32,
     only_user: Option<u32>,
+    /// Whether the engine has a core to itself. It then copies its heap into the ring, which with
+    /// the reader's copy beside it is faster than the kernel's.
+    spinning: bool,
     poller: Poller,
     acceptor: Acceptor,
     conns: Slab<Conn>,
@@ -104,6 +107,7 @@ impl Shm {
         Ok(Self {
             user,
             only_user: (!config.allow_other_users).then_some(user),
+            spinning: false,
             poller: Poller::new()?,
             acceptor: Acceptor::default(),
             conns: Slab::new(),
@@ -116,6 +120,10 @@ impl Shm {
             next_poll: Time::ZERO,
             polls: 0,
         })
+    }
+
+    pub fn spinning(self, spinning: bool) -> Self {
+        Self { spinning, ..self }
     }
 
     fn add(&mut self, conn: Conn) -> io::Result<usize> {
