@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use hdrhistogram::Histogram;
 use petasos::Result;
 
-use super::{Plan, Test};
+use super::Plan;
 use crate::options::Client;
 use crate::service::{CPU_TIME, cpu_time};
 
@@ -13,7 +13,7 @@ use crate::service::{CPU_TIME, cpu_time};
 const WARM_UP: Duration = Duration::from_millis(100);
 /// Where operations are so quick that reading the clock would show, one batch in this many is timed.
 const SPARSEST_SAMPLING: u64 = 31;
-const FEWEST_SAMPLED_BATCHES: u64 = 100;
+const FEWEST_SAMPLED_BATCHES: u64 = 1000;
 
 /// One kind of operation. Each of a batch has its own `slot`, counted from 0.
 pub trait Workload {
@@ -74,10 +74,7 @@ pub fn measure(
 
     let batches_in_time = time.div_duration_f64(warm_up.elapsed) * warm_up.operations as f64;
     let batches = count.min(batches_in_time as u64) / inflight;
-    let sampling = match plan.test {
-        Test::Latency => 1,
-        _ => (batches / FEWEST_SAMPLED_BATCHES).clamp(1, SPARSEST_SAMPLING),
-    };
+    let sampling = (batches / FEWEST_SAMPLED_BATCHES).clamp(1, SPARSEST_SAMPLING);
     let server_cpu_time = || client.server.call(CPU_TIME, &()).wait();
     let (server_before, client_before) = (server_cpu_time()?, cpu_time());
     let result = repeat(&mut workload, inflight, Bounds { count, time }, sampling, into);
