@@ -10,6 +10,8 @@ use crate::summary::Samples;
 
 /// The server reads the memory, in one transfer.
 pub const PULL: Rpc<RemoteRead, ()> = Rpc::new("bench.pull");
+/// The server reads the memory a buffer at a time, and says how many bytes came.
+pub const STREAM: Rpc<RemoteRead, u64> = Rpc::new("bench.stream");
 /// The smallest call.
 pub const NOTHING: Rpc<(), ()> = Rpc::new("bench.nothing");
 /// How many links the server has.
@@ -21,6 +23,14 @@ const LATENCY_PERIOD: Duration = Duration::from_millis(200);
 pub fn serve(addr: &str, buffers: usize, size: usize) -> Result<()> {
     let server = Engine::builder().listen(addr).background(false).build()?;
     let pool = server.pool(buffers, size)?;
+    let buffers = pool.clone();
+    server.register(STREAM, async move |call, data| {
+        let (mut chunks, mut arrived) = (call.pull_chunks(&data, &buffers), 0);
+        while let Some(chunk) = chunks.next().await? {
+            arrived += chunk.len() as u64;
+        }
+        Ok(arrived)
+    })?;
     server.register(PULL, async move |call, data| {
         call.pull(&data, pool.get().await?).await?;
         Ok(())
