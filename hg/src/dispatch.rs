@@ -6,7 +6,7 @@ use std::vec::Drain;
 use petasos_na::engine::{PeerChange, Reply, Request, Service, Target};
 use zerocopy::FromBytes;
 
-use crate::answer::Serving;
+use crate::answer::{Serving, contain};
 use crate::registry::Entry;
 use crate::rpc::Header;
 use crate::{EngineHandle, Error, ErrorKind, Peer, PeerEvent, Result, lock};
@@ -60,7 +60,11 @@ impl Dispatcher {
                 let (one_way, started) = (request.one_way, sampler.is_due().then(|| node.now()));
                 let mut serving =
                     Serving { engine, entry, parent, one_way, started, sampler, replies };
-                handler(&mut serving, request);
+                // What handlers leave uncontained is a second panic, in a drop or a subscriber. If
+                // the call has had its answer already, the engine drops this one.
+                if let Err(error) = contain(|| Ok(handler(&mut serving, request))) {
+                    replies.push(Reply::new(parent, Err(error)));
+                }
             }
         });
     }

@@ -1,5 +1,8 @@
 //! Corners of the engine that take one transport, or one exact order of events, to reach.
 
+use std::panic::resume_unwind;
+use std::pin::Pin;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use petasos::{
@@ -225,4 +228,35 @@ fn handler_that_keeps_its_responders_is_dropped_with_its_engine() {
     pair.until(|| !watcher.upgrade().unwrap().lock().unwrap().is_empty());
     drop(pair);
     assert_eq!(watcher.strong_count(), 0);
+}
+
+#[test]
+fn engine_cannot_get_both_a_descriptor_and_a_background_thread() {
+    let built = Engine::builder().build_with(|engine| engine.descriptor().map(drop));
+    assert_eq!(built.unwrap_err().kind(), ErrorKind::InvalidInput);
+}
+
+#[test]
+fn handler_that_panics_again_in_its_drop_costs_no_other_call() {
+    const TWICE: Rpc<(), ()> = Rpc::new("twice");
+    struct Twice;
+    impl Future for Twice {
+        type Output = petasos::Result<()>;
+
+        fn poll(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Self::Output> {
+            resume_unwind(Box::new("polled"))
+        }
+    }
+    impl Drop for Twice {
+        fn drop(&mut self) {
+            resume_unwind(Box::new("dropped"))
+        }
+    }
+    let engine = Engine::builder().background(false).build().unwrap();
+    engine.register(TWICE, |_, ()| Twice).unwrap();
+    let own = engine.local_peer().unwrap();
+    for call in [(); 3].map(|()| own.call(TWICE, &()).start()) {
+        assert_eq!(petasos::Error::from(call.wait().unwrap_err()).kind(), ErrorKind::HandlerFailed);
+    }
+    assert!(is_idle(&engine));
 }

@@ -3,9 +3,13 @@
 use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::task::Waker;
+use std::time::Duration;
 
 use super::mutex::{Guard, Mutex};
 use crate::state::{Life, State};
+use crate::time::Time;
+
+const LONGEST_ASIDE: Duration = Duration::from_micros(50);
 
 /// The held lock. Releasing it does the chores, wakes a sleeper that has work, and drops garbage.
 pub(crate) struct Locked<'a> {
@@ -57,10 +61,11 @@ impl<'a> Locked<'a> {
         let lock = self.lock;
         self.unlocked(|| {
             // Bounded, so that a stream of contenders cannot starve the driver in turn.
-            for _ in 0..64 {
+            let limit = Time::now() + LONGEST_ASIDE;
+            loop {
                 let before = lock.takings();
                 std::thread::yield_now();
-                if lock.takings() == before && !lock.is_wanted() {
+                if lock.takings() == before && !lock.is_wanted() || Time::now() >= limit {
                     break;
                 }
             }

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use super::descriptor::no_descriptor;
 use super::driver::Until;
 use super::duty::Holder;
 use crate::engine::Node;
@@ -17,11 +18,17 @@ const STALL: Duration = Duration::from_millis(1);
 impl Node {
     /// Starts the background thread. It ends when the engine closes.
     pub fn start_background(self: &Arc<Self>) -> Result<JoinHandle<()>> {
+        if self.lock()?.duty.descriptor.is_some() {
+            return Err(no_descriptor());
+        }
         let node = self.clone();
         let builder = thread::Builder::new().name("petasos-progress".into());
         let thread = builder.spawn(move || _ = node.stand_by());
         let thread = thread.map_err(|error| Error::from(error).context("cannot start a thread"))?;
-        self.lock()?.duty.background = Some(thread.thread().clone());
+        let mut state = self.lock()?;
+        state.duty.background = Some(thread.thread().clone());
+        // It may have been needed before it could be reached.
+        state.duty.rouse_background();
         Ok(thread)
     }
 

@@ -52,13 +52,17 @@ impl Descriptor {
     }
 }
 
+pub(super) fn no_descriptor() -> Error {
+    let text = "an engine has a descriptor only if it is built with background(false)";
+    Error::new(ErrorKind::InvalidInput, text)
+}
+
 impl Node {
     /// A copy of the descriptor that is readable whenever `progress` should be called.
     pub fn descriptor(&self) -> Result<OwnedFd> {
         let mut state = self.lock()?;
         if state.duty.background.is_some() || self.world().is_some() {
-            let text = "an engine has a descriptor only if it is built with background(false)";
-            return Err(Error::new(ErrorKind::InvalidInput, text));
+            return Err(no_descriptor());
         }
         let descriptor = state.duty.descriptor.take().map_or_else(Descriptor::new, Ok)?;
         let copy = descriptor.set.try_clone();

@@ -4,32 +4,33 @@
 //! process most of its address space and of its `vm.max_map_count`.
 
 use std::os::fd::BorrowedFd;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use petasos_na::provider::{Mapping, Span};
 
-const MAX_MAPPINGS: usize = 16_384;
+const MAX_MAPPINGS: u64 = 16_384;
 const MAX_BYTES: u64 = 16 << 40;
 /// A larger pool is not mapped even for a moment.
 const MAX_POOL_BYTES: u64 = 1 << 40;
 
-/// The mappings and their bytes.
-fn used() -> MutexGuard<'static, (usize, u64)> {
-    static USED: Mutex<(usize, u64)> = Mutex::new((0, 0));
-    USED.lock().unwrap_or_else(PoisonError::into_inner)
-}
+// Not behind a lock, which a forked child could inherit held.
+static MAPPINGS: AtomicU64 = AtomicU64::new(0);
+static BYTES: AtomicU64 = AtomicU64::new(0);
 
 pub(super) struct PeerPool(Mapping);
 
 impl PeerPool {
     /// A pool that cannot be mapped is read through the ring instead.
     pub fn map(file: BorrowedFd<'_>) -> Option<Self> {
-        let (count, bytes) = &mut *used();
-        let room = (MAX_BYTES - *bytes).min(MAX_POOL_BYTES);
-        let mapping = Mapping::open(file, false, room).ok().filter(|_| *count < MAX_MAPPINGS)?;
-        *count += 1;
-        *bytes += mapping.span().len() as u64;
-        Some(Self(mapping))
+        let mapping = Mapping::open(file, false, MAX_POOL_BYTES).ok()?;
+        let len = mapping.span().len() as u64;
+        BYTES
+            .try_update(Relaxed, Relaxed, |all| Some(all + len).filter(|it| *it <= MAX_BYTES))
+            .ok()?;
+        // From here on its drop gives both back.
+        let pool = Self(mapping);
+        (MAPPINGS.fetch_add(1, Relaxed) < MAX_MAPPINGS).then_some(pool)
     }
 
     pub fn span(&self) -> Span {
@@ -39,9 +40,8 @@ impl PeerPool {
 
 impl Drop for PeerPool {
     fn drop(&mut self) {
-        let (count, bytes) = &mut *used();
-        *count -= 1;
-        *bytes -= self.span().len() as u64;
+        MAPPINGS.fetch_sub(1, Relaxed);
+        BYTES.fetch_sub(self.span().len() as u64, Relaxed);
     }
 }
 

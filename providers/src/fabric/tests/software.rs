@@ -82,9 +82,14 @@ fn closing_in_the_middle_of_a_read_ends_it_once_and_harms_nothing() {
     }
 }
 
+/// A process that another test starts would inherit libfabric's listener, and so keep its port.
+fn where_a_port_can_be_reused() -> Option<&'static str> {
+    where_available([TCP]).next().filter(|_| alone(&[]))
+}
+
 #[test]
 fn restarted_server_resets_the_old_connection() {
-    for at in where_available([TCP]) {
+    if let Some(at) = where_a_port_can_be_reused() {
         let ([client, server], address) = connected(at);
         drop(server);
         let mut sides = [client, Side::server(&address.to_string()).0];
@@ -99,7 +104,7 @@ fn restarted_server_resets_the_old_connection() {
 
 #[test]
 fn restarted_server_is_reached_although_the_provider_still_has_a_stream_to_the_old_one() {
-    for at in where_available([TCP]) {
+    if let Some(at) = where_a_port_can_be_reused() {
         let ([mut client, server], address) = connected(at);
         drop(server);
         let server = Side::server(&address.to_string()).0;
