@@ -55,6 +55,11 @@ impl Payload {
         }
     }
 
+    /// Frees the large buffers that the process keeps. An engine does so when it falls idle.
+    pub fn release_kept() {
+        let _freed_after_the_lock = LARGE.try_lock().map(|mut kept| std::mem::take(&mut *kept));
+    }
+
     /// Empties it, and frees its memory if that is too much to be worth keeping.
     #[inline]
     pub fn reset(&mut self) {
@@ -70,7 +75,7 @@ fn reset(buffer: &mut Vec<u8>) {
     buffer.clear();
 }
 
-// Neither of these waits for the lock, which a forked child may have inherited held.
+// Nothing waits for the lock, which a forked child may have inherited held.
 #[cold]
 fn move_into_large(buffer: &mut Vec<u8>, len: usize) {
     let fits = |large: &Vec<u8>| large.capacity() >= len && large.capacity() / 2 <= len;
@@ -158,5 +163,25 @@ impl Drop for Payload {
         if let Some(buffer) = self.0.take() {
             keep(buffer);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn large_buffers_are_used_again_up_to_a_bound_and_until_released() {
+        let capacity_for = |len| {
+            let mut payload = Payload::default();
+            payload.reuse_for(len);
+            payload.capacity()
+        };
+        drop([(); 5].map(|()| Payload::from(Vec::with_capacity(10 << 20))));
+        assert_eq!(LARGE.lock().unwrap().len(), 3);
+        assert_eq!(capacity_for(6 << 20), 10 << 20);
+        assert!(capacity_for(4 << 20) <= KEPT_CAPACITY);
+        Payload::release_kept();
+        assert!(capacity_for(6 << 20) <= KEPT_CAPACITY);
     }
 }

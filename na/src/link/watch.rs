@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{Link, LinkId};
 use crate::error::{Error, ErrorKind};
-use crate::frame::{Head, Kind};
+use crate::frame::{Head, Kind, Payload};
 use crate::state::State;
 use crate::time::Time;
 
@@ -88,6 +88,9 @@ impl State {
         links.retain(|id| self.check_link(*id));
         self.watch.links.append(&mut links);
         let idle = self.watch.links.is_empty();
+        if idle {
+            Payload::release_kept();
+        }
         self.watch.next_tick = if idle { Time::NEVER } else { self.now + self.tick() };
     }
 
