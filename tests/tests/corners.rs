@@ -168,6 +168,7 @@ fn push_that_was_given_up_does_not_undo_a_later_one() {
         peer.push(vec![byte; len], &sink.handle().slice(offset..).unwrap()).start()
     };
     let finish = |push: petasos::Pending<Vec<u8>>| {
+        client.flush();
         while step(&owner) | step(&client) | !push.is_finished() {}
         push.wait().unwrap();
     };
@@ -176,8 +177,9 @@ fn push_that_was_given_up_does_not_undo_a_later_one() {
     let given_up = push(0, 2, 8 << 20);
     step(&owner);
     drop(given_up);
-    finish(push(7 << 20, 3, 4096));
-    assert!(sink.reclaim().wait().unwrap()[7 << 20..][..4096] == [3; 4096]);
+    // Here the second piece of that push begins, which the owner has yet to read.
+    finish(push(4 << 20, 3, 4096));
+    assert!(sink.reclaim().wait().unwrap()[4 << 20..][..4096] == [3; 4096]);
 }
 
 #[test]
