@@ -2,11 +2,13 @@
 
 use std::panic::resume_unwind;
 use std::pin::Pin;
+use std::sync::mpsc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use petasos::{
-    CallError, Engine, ErrorKind, FileRange, Limits, Method, Rpc, Sim, SimFabric, SimFaults,
+    CallError, Engine, ErrorKind, FileRange, Limits, Method, PeerEvent, Rpc, Sim, SimFabric,
+    SimFaults,
 };
 use petasos_tests::rig::{Mode, PATIENCE, Rig, is_idle, until};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -261,4 +263,33 @@ fn handler_that_panics_again_in_its_drop_costs_no_other_call() {
         assert_eq!(petasos::Error::from(call.wait().unwrap_err()).kind(), ErrorKind::HandlerFailed);
     }
     assert!(is_idle(&engine));
+}
+
+#[test]
+fn growing_crowd_on_udp_sheds_the_peer_that_is_silent_and_no_other() {
+    const WHO: Rpc<(), ()> = Rpc::new("who");
+    let rig = Rig::new("udp://127.0.0.1:0", Mode::Background);
+    let server = rig.server(|config| config.limits.peer_timeout = Duration::from_secs(4));
+    let ((came, arrivals), (left, departures)) = (mpsc::channel(), mpsc::channel());
+    server.register(WHO, async move |call, ()| Ok(_ = came.send(call.caller().id()))).unwrap();
+    let observer = move |event| {
+        if let PeerEvent::Disconnected { info, .. } = event {
+            let _ = left.send(info.id());
+        }
+    };
+    server.on_peer_event(observer).unwrap();
+    let join = |background| {
+        let engine = rig.builder().background(background).build().unwrap();
+        let peer = engine.peer(server.addr()).unwrap();
+        peer.call(WHO, &()).wait().unwrap();
+        (engine, peer)
+    };
+    let silent = join(false);
+    // Otherwise the reply that it has not acknowledged would give it away, two minutes later.
+    silent.0.sleep(Duration::from_millis(10)).wait().unwrap();
+    let crowd: Vec<_> = (0..64).map(|_| join(true)).collect();
+
+    assert_eq!(departures.recv_timeout(PATIENCE).ok(), arrivals.recv().ok());
+    crowd.iter().for_each(|(_, peer)| peer.call(WHO, &()).wait().unwrap());
+    assert_eq!((departures.try_recv().ok(), server.stats().counters.links), (None, 64));
 }

@@ -16,10 +16,11 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{Parser, Subcommand, value_parser};
+use petasos::Engine;
 use petasos_bench::Result;
 use petasos_bench::cpu::cpu_time;
 use petasos_bench::process::{Cores, Server, numbers, pinned, status_bytes};
-use petasos_bench::service::{self, LINKS, connect, latency, until_input_closes};
+use petasos_bench::service::{self, LINKS, NOTHING, connect, latency, until_input_closes};
 use petasos_bench::summary::{Misses, Samples, heading, rounded};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -179,17 +180,14 @@ fn memory(pid: u32) -> Result<[f64; 2]> {
 
 /// Connects the clients, prints a line, and keeps them until its input closes.
 fn idle(addr: &str, clients: u64) -> Result<()> {
+    // Each has its background thread: one that nobody drives would look dead to a server on udp.
     let connect = |_| {
-        let (engine, server) = connect(addr)?;
-        engine.progress(Duration::ZERO)?;
+        let engine = Engine::new()?;
+        let server = engine.peer(addr)?;
+        server.call(NOTHING, &()).wait()?;
         Ok((engine, server))
     };
-    let all = (0..clients).map(connect).collect::<Result<Vec<_>>>()?;
-    // They have no threads, so their delayed acknowledgements leave only if they are driven.
-    for _ in 0..5 {
-        std::thread::sleep(Duration::from_millis(10));
-        all.iter().try_for_each(|(engine, _)| engine.progress(Duration::ZERO).map(drop))?;
-    }
+    let _all = (0..clients).map(connect).collect::<Result<Vec<_>>>()?;
     println!();
     until_input_closes();
     Ok(())
