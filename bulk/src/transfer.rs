@@ -145,7 +145,7 @@ impl Spec {
                         &bytes[(extent.remote - start) as usize..][..extent.len as usize],
                     );
                 }
-                return Ok(Work::Done(Ok(Some(Box::new(memory)))));
+                return Ok(Work::Done(Ok(())));
             }
         }
         let planner = Box::new(move |link| facts.way(link));

@@ -33,16 +33,27 @@ pub struct Payload(Option<Buffer>);
 
 impl Payload {
     /// A copy of `bytes`, with room for more.
-    #[inline]
+    #[inline(always)]
     pub fn from_slice(bytes: &[u8]) -> Self {
-        let mut payload = Self::default();
+        let mut payload = Self(Some(empty_buffer()));
         payload.append(bytes);
         payload
     }
 
     /// Adds `bytes`, in a kept buffer if it has to grow.
-    #[inline]
+    #[inline(always)]
     pub fn append(&mut self, bytes: &[u8]) {
+        // Inlined, an integer's bytes are one store.
+        match self.0.as_deref_mut() {
+            Some(buffer) if bytes.len() <= buffer.capacity() - buffer.len() => {
+                buffer.extend_from_slice(bytes);
+            }
+            _ => self.grow_by(bytes),
+        }
+    }
+
+    #[cold]
+    fn grow_by(&mut self, bytes: &[u8]) {
         self.reuse_for(self.len() + bytes.len());
         self.extend_from_slice(bytes);
     }

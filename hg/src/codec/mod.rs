@@ -22,7 +22,7 @@ const FORMAT: Configuration<LittleEndian, Fixint> = bincode::config::legacy();
 struct Append<'a>(&'a mut Payload);
 
 impl Writer for Append<'_> {
-    #[inline]
+    #[inline(always)]
     fn write(&mut self, bytes: &[u8]) -> Result<(), EncodeError> {
         self.0.append(bytes);
         Ok(())

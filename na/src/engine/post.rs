@@ -42,7 +42,7 @@ pub enum Work {
     /// Ends when the engine has closed.
     UntilClosed,
     /// Has been done already, and only passes through the completion queue.
-    Done(Result<Option<Box<Memory>>>),
+    Done(Result<()>),
 }
 
 /// A transfer or an atomic.
@@ -214,8 +214,7 @@ impl Node {
             }
             Work::Done(result) => {
                 let ticket = state.post_wait(Awaited::Item("a transfer failed"), deadline, served);
-                let result = std::mem::replace(result, Ok(None));
-                state.finish(ticket, result.map(|it| it.map_or(Outcome::Done, Outcome::Memory)));
+                state.finish(ticket, std::mem::replace(result, Ok(())).map(|()| Outcome::Done));
                 ticket
             }
         })
