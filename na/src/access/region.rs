@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use smallvec::SmallVec;
 use zerocopy::IntoBytes;
@@ -12,6 +13,10 @@ use crate::memory::{Arena, Memory, Span};
 use crate::provider::{Access, OpId, Registration};
 use crate::state::{Chore, Outcome, State, TicketId};
 use crate::table::{Id, Table, id};
+use crate::time::Time;
+
+/// How long memory that could not be registered goes in messages, before it is tried again.
+const REGISTRATION_PAUSE: Duration = Duration::from_secs(5);
 
 id!(pub(crate) RegionId);
 
@@ -39,8 +44,8 @@ pub(crate) struct Region {
     registrations: Registrations,
 }
 
-/// What has been registered, and what could not be, so that it is not tried again.
-type Registrations = Vec<((usize, Span, Access), Option<Registration>)>;
+/// What has been registered; and what could not be, with the time to try again.
+type Registrations = Vec<((usize, Span, Access), Result<Registration, Time>)>;
 
 #[derive(Default)]
 pub(crate) struct Regions {
@@ -222,25 +227,28 @@ impl State {
             Some((arena, known)) => (known, (port, arena.span(), Access::LocalWrite)),
             None => (&mut self.regions.table.get_mut(id)?.registrations, (port, segment, access)),
         };
-        if let Some((_, registration)) = known.iter().rfind(|(other, _)| *other == what) {
-            return *registration;
+        if let Some(index) = known.iter().rposition(|(other, _)| *other == what) {
+            match known[index].1 {
+                Err(retry) if retry <= self.now => _ = known.swap_remove(index),
+                outcome => return outcome.ok(),
+            }
         }
         let rma = self.ports.get_mut(port)?.provider.as_mut()?.rma()?;
         // SAFETY: the region or arena keeps the span valid, and deregisters it before letting go.
         // Callers ask for write access only to writable memory, which an arena is.
         let result = unsafe { rma.register(what.1, what.2) };
-        if let Err(error) = &result {
+        let outcome = result.map_err(|error| {
             log!(warn, %error, "memory could not be registered, and goes in messages");
-        }
-        let registration = result.ok();
-        known.push((what, registration));
-        registration
+            self.now + REGISTRATION_PAUSE
+        });
+        known.push((what, outcome));
+        outcome.ok()
     }
 
     fn deregister(&mut self, registrations: Registrations) {
         for ((port, ..), registration) in registrations {
             let rma = self.ports.get_mut(port).and_then(|port| port.provider.as_mut()?.rma());
-            if let (Some(rma), Some(registration)) = (rma, registration) {
+            if let (Some(rma), Ok(registration)) = (rma, registration) {
                 rma.deregister(registration);
             }
         }

@@ -138,6 +138,27 @@ fn transfer_falls_back_to_messages_when_either_side_cannot_register() {
 }
 
 #[test]
+fn pool_and_exposure_move_one_sidedly_again_once_they_can_be_registered() {
+    let pair = Pair::new(SimFabric::ReadWrite, SimFaults::default());
+    let (registered, fresh) = (pair.source(), pair.source());
+    pair.peer.pull(&registered.handle(), vec![0; LEN]).wait().unwrap();
+    let pool = pair.borrower.pool(1, LEN).unwrap();
+    let direct_bytes = |source: &ExposedRead<&'static [u8]>| {
+        let before = pair.borrower.stats().counters.bytes_direct;
+        let pull = pair.peer.pull(&source.handle(), pool.try_get().unwrap());
+        assert!(pull.wait().unwrap()[..] == *pattern(0, LEN));
+        pair.borrower.stats().counters.bytes_direct - before
+    };
+    // The first fails for the borrower's pool, and the second for the owner's exposure.
+    pair.sim.set_faults(faults(|it| it.failed_registrations = 1.0));
+    assert_eq!([&registered, &fresh].map(direct_bytes), [0, 0]);
+    pair.sim.set_faults(SimFaults::default());
+    assert_eq!([&registered, &fresh].map(direct_bytes), [0, 0]);
+    pair.sim.sleep(5 * SECOND).unwrap();
+    assert_eq!([&registered, &fresh].map(direct_bytes), [LEN as u64; 2]);
+}
+
+#[test]
 fn revoking_reclaims_at_once_and_fails_the_late_read() {
     let pair = Pair::new(SimFabric::ReadOnly, SimFaults::default());
     let source = pair.source();
