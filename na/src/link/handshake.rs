@@ -10,6 +10,7 @@ use crate::addr::Addr;
 use crate::error::{Error, ErrorKind, Result};
 use crate::frame::{Head, Hello, Kind, Payload, Versions, take, violation};
 use crate::limits::{Limits, MAX_CREDITS};
+use crate::provider::MIN_FRAME;
 
 const VERSION: u16 = 1;
 const MAGIC: u32 = u32::from_le_bytes(*b"PTSO");
@@ -78,6 +79,7 @@ impl Handshake {
     pub fn handle(&mut self, frame: &[u8]) -> Result<Step> {
         let (head, mut rest) = Head::parse(frame)?;
         match (head.kind, self.proving.take()) {
+            _ if frame.len() > MIN_FRAME => Err(foreign_handshake()),
             (Kind::Hello, None) if head.len == MAGIC => {
                 let greeting = parse_hello(rest)?;
                 self.on_hello(greeting, head.flag & HAS_SECRET != 0, frame)
@@ -87,7 +89,7 @@ impl Handshake {
                 Ok(Step { send: (!self.dialer).then(|| proof(ours)), ready: Some(greeting) })
             }
             (Kind::Proof, Some(_)) => Err(denied("the shared secrets differ")),
-            _ => Err(violation("the handshake is not that of Petasos")),
+            _ => Err(foreign_handshake()),
         }
     }
 
@@ -122,6 +124,10 @@ fn denied(reason: &str) -> Error {
 }
 
 /// Reads a `Hello`. Whatever follows the address belongs to later versions, and is ignored.
+pub(super) fn foreign_handshake() -> Error {
+    violation("the handshake is not that of Petasos")
+}
+
 fn parse_hello(mut rest: &[u8]) -> Result<Greeting> {
     let [oldest, newest] = take::<Versions>(&mut rest)?.map(U16::get);
     if !(oldest..=newest).contains(&VERSION) {
@@ -186,6 +192,15 @@ mod tests {
     fn side_with_a_secret_never_accepts_one_without() {
         let error = side(Some("key"), false, 0).handle(&side(None, true, 1).hello()).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::PermissionDenied);
+    }
+
+    #[test]
+    fn greeting_over_the_limit_is_refused_even_if_it_arrives_whole() {
+        let mut hello = side(None, true, 1).hello();
+        hello.resize(4096, 0);
+        assert!(side(None, false, 0).handle(&hello).is_ok());
+        hello.push(0);
+        assert_eq!(side(None, false, 0).handle(&hello).unwrap_err().kind(), ErrorKind::Protocol);
     }
 
     #[test]

@@ -19,7 +19,7 @@ use self::calls::Calls;
 pub(crate) use self::calls::OutgoingCall;
 pub(crate) use self::dial::{Candidate, DialId, Dials};
 pub(crate) use self::handshake::Identity;
-use self::handshake::{Greeting, Handshake};
+use self::handshake::{Greeting, Handshake, foreign_handshake};
 use self::outbox::Outbox;
 pub(crate) use self::outbox::{Wire, wire};
 pub use self::peer::{PeerId, PeerInfo};
@@ -118,7 +118,7 @@ impl State {
         let Some(link) = self.hear(id) else { return false };
         // Only a peer that has been admitted may have the provider collect a long one.
         if link.peer().is_none() && len > MIN_FRAME {
-            self.fail_link(id, violation("the handshake is not that of Petasos"));
+            self.fail_link(id, foreign_handshake());
             return false;
         }
         if !link.vitals.watched {
