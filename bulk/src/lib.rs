@@ -1,4 +1,4 @@
-//! Bulk transfer for [Petasos](https://docs.rs/petasos): exposed memory and its handles, pools,
+//! Bulk transfer for Petasos: exposed memory and its handles, pools,
 //! atomics, and planning a transfer.
 //!
 //! Programs use the `petasos` crate. What that re-exports from here is stable; the rest of this

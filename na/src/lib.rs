@@ -1,4 +1,4 @@
-//! The network abstraction under [Petasos](https://docs.rs/petasos): addresses, links, the
+//! The network abstraction under Petasos: addresses, links, the
 //! operation table, memory regions and progress. It knows no transport and no RPC.
 //!
 //! Programs use the `petasos` crate, which re-exports all that is stable here. The

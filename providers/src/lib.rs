@@ -1,6 +1,6 @@
 //! The transports of Petasos, and the table from address scheme to provider.
 //!
-//! Programs use the [`petasos`](https://docs.rs/petasos) crate. What that re-exports from here is
+//! Programs use the `petasos` crate. What that re-exports from here is
 //! stable; the rest of this crate's interface may change in any release.
 
 mod acceptor;

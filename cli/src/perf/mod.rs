@@ -58,7 +58,7 @@ pub struct Args {
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Test {
-    /// Echo calls, each of them timed
+    /// Echo calls, one at a time
     Latency,
     /// Echo calls, many in flight
     Rate,

@@ -51,7 +51,7 @@ const MAX_NAME: usize = 80;
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ShmConfig {
-    /// Whether to talk to other users' processes. A client may always call a server of root's.
+    /// Whether to talk to other users' processes. Both sides need it, except a client of root's server.
     pub allow_other_users: bool,
 }
 
