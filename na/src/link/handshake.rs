@@ -123,11 +123,11 @@ fn denied(reason: &str) -> Error {
     Error::new(ErrorKind::PermissionDenied, text)
 }
 
-/// Reads a `Hello`. Whatever follows the address belongs to later versions, and is ignored.
 pub(super) fn foreign_handshake() -> Error {
     violation("the handshake is not that of Petasos")
 }
 
+/// Reads a `Hello`. Whatever follows the address belongs to later versions, and is ignored.
 fn parse_hello(mut rest: &[u8]) -> Result<Greeting> {
     let [oldest, newest] = take::<Versions>(&mut rest)?.map(U16::get);
     if !(oldest..=newest).contains(&VERSION) {
