@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use petasos::{Counters, DeviceMemory, Limits, SimFabric};
-use petasos_na::engine::{Node, Options, PeerChange, Reply, Request, Service, World};
+use petasos_na::engine::{Node, Options, PeerChange, Reply, Request, Requests, Service, World};
 use petasos_na::provider::Transports;
 
 /// Every kind of one-sided access, and none.
@@ -97,8 +97,8 @@ pub struct Inbox {
 struct Postman(Arc<Inbox>);
 
 impl Service for Postman {
-    fn serve(&mut self, requests: &mut Vec<Request>, _: &mut Vec<Reply>) {
-        self.0.requests.lock().unwrap().append(requests);
+    fn serve(&mut self, requests: &mut Requests, _: &mut Vec<Reply>) {
+        self.0.requests.lock().unwrap().extend(requests.iter_mut().map(|(_, it)| it.clone()));
     }
 
     fn peer_changed(&mut self, change: PeerChange) {

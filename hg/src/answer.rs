@@ -10,11 +10,12 @@ use petasos_na::engine::{Parent, Payload, Reply};
 use petasos_na::log;
 use petasos_na::provider::{ErrorExt, Time};
 use serde::Serialize;
+use tracing::Span;
 
 use crate::registry::Entry;
 use crate::rpc::{APPLICATION_ERROR, OK};
 use crate::stats::Sampler;
-use crate::{EngineHandle, Error, ErrorKind, Result, codec};
+use crate::{Call, EngineHandle, Error, ErrorKind, PeerInfo, Result, codec};
 
 /// A longer reply goes to the engine at once, since only there does it count against the limits.
 const MAX_BATCHED: usize = 16 << 10;
@@ -23,7 +24,8 @@ const MAX_BATCHED: usize = 16 << 10;
 pub(crate) struct Serving<'a> {
     pub engine: &'a EngineHandle,
     pub entry: &'a Arc<Entry>,
-    pub parent: Parent,
+    pub caller: &'a Arc<PeerInfo>,
+    pub parent: &'a Parent,
     pub one_way: bool,
     /// `None` if this call is not among those that are timed.
     pub started: Option<Time>,
@@ -32,61 +34,77 @@ pub(crate) struct Serving<'a> {
 }
 
 impl Serving<'_> {
-    /// Answers with what the handler returned, or with why it returned nothing.
+    /// The call, for its handler.
+    #[inline(always)]
+    pub fn call(&self) -> Call {
+        Call::new(self.engine, self.caller, self.parent)
+    }
+
     #[inline]
-    pub fn answer<R: Serialize, E: Serialize>(&mut self, result: Outcome<R, E>, buffer: Payload) {
-        let (reply, succeeded) = encode(self.entry.name, result, self.one_way, buffer);
+    pub fn span(&self) -> Span {
+        tracing::debug_span!("call", rpc = self.entry.name, peer = %self.caller)
+    }
+
+    /// Answers with the reply that was encoded in `buffer`, or with why there is none.
+    #[inline(always)]
+    pub fn answer(&mut self, encoded: Encoded, buffer: Payload) {
+        let (reply, succeeded) = conclude(self.entry.name, encoded, buffer);
         let time = self.started.map(|started| self.engine.0.node.now() - started);
         self.sampler.record(&self.entry.tally, time, succeeded);
         if reply.as_ref().is_ok_and(|reply| reply.len() > MAX_BATCHED) {
-            return self.engine.0.node.answer(Reply::new(self.parent, reply));
+            return self.engine.0.node.answer(Reply::new(*self.parent, reply));
         }
-        self.replies.push(Reply::new(self.parent, reply));
+        Reply::add(self.replies, self.parent, reply);
     }
 
     /// Answers for a handler that returned nothing.
     #[cold]
     pub fn fail(&mut self, error: Error) {
-        self.answer::<(), ()>(Err(error), Payload::default());
+        self.answer(Err(error), Payload::default());
     }
 
     /// Takes on the duty to answer later.
     pub fn defer(&self) -> Answer {
-        let Self { engine, entry, parent, one_way, started, .. } = *self;
+        let Self { engine, entry, parent: &parent, one_way, started, .. } = *self;
         let started = started.unwrap_or_else(|| engine.0.node.now());
         let (engine, name, entry) = (engine.clone(), entry.name, Arc::downgrade(entry));
         Answer { engine, name, entry, parent, one_way, started, sent: false }
     }
 }
 
-/// What a handler returned, or why it returned nothing.
-type Outcome<R, E> = Result<Result<R, E>>;
+/// Whether the handler succeeded, or why it has no reply.
+type Encoded = Result<bool>;
 
-/// Makes the reply in an empty `buffer`, and says whether the call succeeded.
+/// Makes the reply in an empty `buffer`. This runs the program's code.
 #[inline(always)]
-fn encode<R: Serialize, E: Serialize>(
-    name: &str,
-    result: Outcome<R, E>,
+pub(crate) fn encode<R: Serialize, E: Serialize>(
+    result: &Result<R, E>,
     one_way: bool,
-    mut buffer: Payload,
-) -> (Result<Payload>, bool) {
-    let succeeded = matches!(result, Ok(Ok(_)));
-    buffer.push(if succeeded { OK } else { APPLICATION_ERROR });
-    let encoded = contain(|| {
-        let encoded = match &result? {
-            _ if one_way => Ok(()),
-            Ok(value) => codec::encode(value, &mut buffer),
-            Err(error) => codec::encode(error, &mut buffer),
-        };
-        encoded.map_err(|error| error.context("cannot encode the reply").mark_as_run())
-    });
+    buffer: &mut Payload,
+) -> Encoded {
+    buffer.append(&[if result.is_ok() { OK } else { APPLICATION_ERROR }]);
+    let encoded = match result {
+        _ if one_way => Ok(()),
+        Ok(value) => codec::encode(value, buffer),
+        Err(error) => codec::encode(error, buffer),
+    };
+    encoded.map_err(|error| error.context("cannot encode the reply").mark_as_run())?;
+    Ok(result.is_ok())
+}
+
+/// The reply to send, and whether the call succeeded.
+#[inline(always)]
+fn conclude(name: &str, encoded: Encoded, buffer: Payload) -> (Result<Payload>, bool) {
     match encoded {
-        Ok(()) => (Ok(buffer), succeeded),
-        Err(error) => {
-            log!(debug, rpc = name, %error, "a call failed");
-            (Err(error), false)
-        }
+        Ok(succeeded) => (Ok(buffer), succeeded),
+        Err(error) => (Err(logged(name, error)), false),
     }
+}
+
+#[cold]
+fn logged(name: &str, error: Error) -> Error {
+    log!(debug, rpc = name, %error, "a call failed");
+    error
 }
 
 /// The duty to answer a call. Dropping it answers with an error.
@@ -102,11 +120,12 @@ pub(crate) struct Answer {
 }
 
 impl Answer {
-    pub fn send<R: Serialize, E: Serialize>(&mut self, result: Outcome<R, E>) {
+    /// Answers with what the handler returned, or with why it returned nothing.
+    pub fn send<R: Serialize, E: Serialize>(&mut self, result: Result<Result<R, E>>) {
         if !std::mem::replace(&mut self.sent, true) {
-            let node = &self.engine.0.node;
-            let (reply, succeeded) =
-                encode(self.name, result, self.one_way, Payload::from_slice(&[]));
+            let (node, mut buffer) = (&self.engine.0.node, Payload::from_slice(&[]));
+            let encoded = contain(|| encode(&result?, self.one_way, &mut buffer));
+            let (reply, succeeded) = conclude(self.name, encoded, buffer);
             if let Some(entry) = self.entry.upgrade() {
                 entry.tally.record(node.now() - self.started, 1, succeeded);
             }

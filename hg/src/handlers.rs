@@ -6,15 +6,15 @@ use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use petasos_na::engine::{Parent, Payload, Request, World};
+use petasos_na::engine::{Parent, Payload, World};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tracing::Span;
 
-use crate::answer::{Serving, contain};
+use crate::answer::{Serving, contain, encode};
 use crate::registry::{Entry, Handler};
 use crate::rpc::Header;
-use crate::{Call, EngineHandle, PeerInfo, Responder, Result, Rpc, codec};
+use crate::{Call, EngineHandle, Responder, Result, Rpc, codec};
 
 impl EngineHandle {
     /// Serves `rpc` with an async handler, which is cloned for each call.
@@ -41,9 +41,9 @@ impl EngineHandle {
         let mut slot = None;
         self.add(
             rpc,
-            Box::new(move |serving, request| match &serving.engine.0.spawner {
-                None => run_inline(serving, request, &handler, &mut slot),
-                Some(spawn) => match contain(|| Ok(task_for(serving, request, handler.clone()))) {
+            Box::new(move |serving, payload| match &serving.engine.0.spawner {
+                None => run_inline(serving, payload, &handler, &mut slot),
+                Some(spawn) => match contain(|| Ok(task_for(serving, payload, handler.clone()))) {
                     // If this panics or drops the task, the task's answer goes out as an error.
                     Ok(task) => _ = catch_unwind(AssertUnwindSafe(|| spawn(Box::pin(task)))),
                     Err(error) => serving.fail(error),
@@ -65,13 +65,13 @@ impl EngineHandle {
             (self.attached(|attached| attached.workers.start())?, Arc::new(handler));
         self.add(
             rpc,
-            Box::new(move |serving, Request { peer, mut payload, .. }| {
+            Box::new(move |serving, mut payload| {
                 let (mut answer, handler) = (serving.defer(), handler.clone());
-                let (span, call) = begin(serving, peer);
+                let (span, call, parent) = (serving.span(), serving.call(), *serving.parent);
                 let hold = serving.engine.0.node.world().map(World::hold);
                 // A job that no worker takes is dropped, which answers it.
                 let _ = workers.send(Box::new(move || {
-                    let (_hold, _entered, parent) = (hold, span.enter(), call.parent);
+                    let (_hold, _entered) = (hold, span.enter());
                     let run = || {
                         call.check()?;
                         Ok(handler(call, arguments(&mut payload)?))
@@ -93,10 +93,10 @@ impl EngineHandle {
     {
         self.add(
             rpc,
-            Box::new(move |serving, Request { peer, mut payload, .. }| {
-                let (span, call) = begin(serving, peer);
+            Box::new(move |serving, mut payload| {
+                let (span, call) = (serving.span(), serving.call());
                 let _entered = span.enter();
-                call.parent.enter_async(|| match contain(|| arguments(&mut payload)) {
+                serving.parent.enter_async(|| match contain(|| arguments(&mut payload)) {
                     // If it panics, the responder is dropped and answers.
                     Ok(args) => {
                         let responder = Responder::new(serving.defer());
@@ -118,12 +118,6 @@ impl EngineHandle {
         let entry = Entry::new(rpc.name(), rpc.header(), handler);
         self.attached(|attached| attached.registry.insert(&entry))
     }
-}
-
-#[inline(always)]
-fn begin(serving: &Serving<'_>, caller: Arc<PeerInfo>) -> (Span, Call) {
-    let span = tracing::debug_span!("call", rpc = serving.entry.name, peer = %caller);
-    (span, Call { engine: serving.engine.clone(), caller, parent: serving.parent })
 }
 
 /// Decodes a request, and leaves its buffer empty.
@@ -154,7 +148,7 @@ fn step<F: Future>(
 #[inline]
 fn run_inline<A, R, E, F, Fut>(
     serving: &mut Serving<'_>,
-    Request { peer, mut payload, .. }: Request,
+    mut payload: Payload,
     handler: &F,
     spare: &mut Option<Pin<Box<Option<Fut>>>>,
 ) where
@@ -164,28 +158,27 @@ fn run_inline<A, R, E, F, Fut>(
     F: FnOnce(Call, A) -> Fut + Clone,
     Fut: Future<Output = Result<R, E>> + Send + 'static,
 {
-    let (parent, (span, call)) = (serving.parent, begin(serving, peer));
+    let (parent, span) = (serving.parent, serving.span());
     let mut slot = spare.take().unwrap_or_else(|| Box::pin(None));
     let first = {
         let _entered = span.enter();
         parent.enter_async(|| {
             contain(|| {
-                slot.set(Some(handler.clone()(call, arguments(&mut payload)?)));
+                slot.set(Some(handler.clone()(serving.call(), arguments(&mut payload)?)));
                 let poll = poll_slot(&mut slot, &mut Context::from_waker(Waker::noop()));
-                if poll.is_ready() {
-                    slot.set(None);
-                }
-                Ok(poll)
+                let Poll::Ready(result) = &poll else { return Ok(Poll::Pending) };
+                slot.set(None);
+                encode(result, serving.one_way, &mut payload).map(Poll::Ready)
             })
         })
     };
     match first {
-        Ok(Poll::Ready(result)) => {
-            serving.answer(Ok(result), payload);
+        Ok(Poll::Ready(succeeded)) => {
+            serving.answer(Ok(succeeded), payload);
             *spare = Some(slot);
         }
         Ok(Poll::Pending) => {
-            let mut answer = serving.defer();
+            let (mut answer, parent) = (serving.defer(), *parent);
             let mut future = poll_fn(move |context| poll_slot(&mut slot, context));
             let task = poll_fn(move |context| {
                 step(parent, &span, Pin::new(&mut future), context)
@@ -197,18 +190,21 @@ fn run_inline<A, R, E, F, Fut>(
     }
 }
 
-#[inline]
+#[inline(always)]
 fn poll_slot<F: Future>(
     slot: &mut Pin<Box<Option<F>>>,
     context: &mut Context<'_>,
 ) -> Poll<F::Output> {
-    slot.as_mut().as_pin_mut().map_or(Poll::Pending, |future| future.poll(context))
+    match slot.as_mut().as_pin_mut() {
+        Some(future) => future.poll(context),
+        None => Poll::Pending,
+    }
 }
 
 /// The whole of a call, for another executor.
 fn task_for<A, R, E, F, Fut>(
     serving: &Serving<'_>,
-    Request { peer, mut payload, .. }: Request,
+    mut payload: Payload,
     handler: F,
 ) -> impl Future<Output = ()> + Send + use<A, R, E, F, Fut>
 where
@@ -218,9 +214,9 @@ where
     F: FnOnce(Call, A) -> Fut + Send,
     Fut: Future<Output = Result<R, E>> + Send,
 {
-    let (mut answer, (span, call)) = (serving.defer(), begin(serving, peer));
+    let (mut answer, parent) = (serving.defer(), *serving.parent);
+    let (span, call) = (serving.span(), serving.call());
     async move {
-        let parent = call.parent;
         let mut future = pin!(async move {
             call.check()?;
             let future = handler(call, arguments(&mut payload)?);

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, TryLockError};
 
-use petasos_na::engine::Request;
+use petasos_na::engine::Payload;
 
 use crate::answer::Serving;
 use crate::rpc::Header;
@@ -14,7 +14,7 @@ use crate::stats::{Sampler, Tally};
 use crate::{Error, ErrorKind, Result, RpcStats, lock};
 
 /// Starts a call. It must see that the call is answered, whatever happens.
-pub(crate) type Handler = Box<dyn FnMut(&mut Serving<'_>, Request) + Send>;
+pub(crate) type Handler = Box<dyn FnMut(&mut Serving<'_>, Payload) + Send>;
 
 pub(crate) struct Entry {
     pub name: &'static str,

@@ -58,6 +58,13 @@ impl<I, T> Default for Table<I, T> {
     }
 }
 
+/// Without the hint, the compiler takes whatever follows a few lookups for rare, and inlines none of it.
+#[inline(always)]
+fn missing<T>() -> Option<T> {
+    std::hint::cold_path();
+    None
+}
+
 impl<I: Id, T> Table<I, T> {
     #[inline(always)]
     pub fn insert(&mut self, value: T) -> I {
@@ -73,14 +80,18 @@ impl<I: Id, T> Table<I, T> {
 
     #[inline]
     pub fn get(&self, id: I) -> Option<&T> {
-        let (found, value) = self.slots.get(id.raw().slot as usize)?;
-        (*found == id.raw().generation).then_some(value)
+        match self.slots.get(id.raw().slot as usize) {
+            Some((found, value)) if *found == id.raw().generation => Some(value),
+            _ => missing(),
+        }
     }
 
     #[inline]
     pub fn get_mut(&mut self, id: I) -> Option<&mut T> {
-        let (found, value) = self.slots.get_mut(id.raw().slot as usize)?;
-        (*found == id.raw().generation).then_some(value)
+        match self.slots.get_mut(id.raw().slot as usize) {
+            Some((found, value)) if *found == id.raw().generation => Some(value),
+            _ => missing(),
+        }
     }
 
     #[inline]

@@ -80,7 +80,7 @@ impl Pair {
         let call = self.to_raw.call(ECHO, &Value::Unit).start();
         self.until(|| !self.inbox.requests.lock().unwrap().is_empty());
         let request = self.inbox.requests.lock().unwrap().pop().unwrap();
-        self.raw.answer(Reply::new(self.raw.parent(&request), Ok(bytes.into())));
+        self.raw.answer(Reply::new(request.call, Ok(bytes.into())));
         self.until(|| call.is_finished());
         call.wait().map_err(assert_printable).is_ok()
     }

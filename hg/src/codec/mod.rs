@@ -41,7 +41,7 @@ pub(crate) fn encode<T: Serialize>(value: &T, payload: &mut Payload) -> Result<(
 }
 
 /// Decodes all of `bytes`, which are not trusted.
-#[inline]
+#[inline(always)]
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     let budget = Budget::new(bytes.len());
     let seed = Guarded::new(PhantomData::<T>, &budget);

@@ -2,11 +2,10 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use super::mutex::Mutex;
-use super::{Locked, Parent, Reply, Request, Service, World};
+use super::{Locked, Parent, Reply, Service, World};
 use crate::addr::{Addr, Endpoint, addr_of, endpoints};
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits::Limits;
@@ -52,7 +51,6 @@ pub struct Node {
 impl Node {
     /// Builds an engine and has it listen. Nothing drives it yet.
     pub fn new(options: Options) -> Result<Arc<Self>> {
-        static NEXT_NUMBER: AtomicU64 = AtomicU64::new(1);
         let Options { limits, transports, listen, secret, spin, world } = options;
         limits.validate()?;
         let (seed, bells) = match &world {
@@ -64,8 +62,8 @@ impl Node {
             incarnation: state.identity.incarnation,
             pulse: state.duty.pulse.clone(),
             relay: Relay::default(),
+            number: state.number,
             lock: Mutex::new(state),
-            number: NEXT_NUMBER.fetch_add(1, Ordering::Relaxed),
             birthplace: Birthplace::here(),
             addr: Addr::default(),
             transports,
@@ -176,12 +174,6 @@ impl Node {
     pub fn set_service(&self, service: Box<dyn Service>) -> Result<()> {
         let _replaced = self.lock()?.service.replace(service);
         Ok(())
-    }
-
-    /// The call that `request` begins.
-    #[inline]
-    pub fn parent(&self, request: &Request) -> Parent {
-        Parent { node: self.number, served: request.id, deadline: request.deadline }
     }
 
     /// Answers a call after its dispatch.

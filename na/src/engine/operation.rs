@@ -11,7 +11,7 @@ use super::target::Anchor;
 use super::{Node, Outcome, Parent, Payload, Target, Work};
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::link::LinkId;
-use crate::progress::context;
+use crate::progress::context::DRIVING;
 use crate::state::TicketId;
 
 /// Turns what the engine yields into what the caller wants. It runs outside the lock.
@@ -49,8 +49,8 @@ pub struct Operation<T, E = Error> {
 #[must_use = "dropping a pending operation cancels it"]
 pub struct Pending<T, E = Error> {
     node: Anchor,
-    /// `None` once the result is taken. A forked child cannot post, and has an error instead.
-    running: Option<(Result<TicketId>, Finish<T, E>)>,
+    /// `None` once the result is taken, and in a forked child, which cannot post.
+    running: Option<(TicketId, Finish<T, E>)>,
 }
 
 impl Node {
@@ -61,7 +61,7 @@ impl Node {
     }
 
     /// The same for a call that expects a reply, at less cost.
-    #[inline]
+    #[inline(always)]
     pub fn call<T, E>(
         self: &Arc<Self>,
         target: &Target,
@@ -82,7 +82,7 @@ impl Node {
 }
 
 impl<T, E> Operation<T, E> {
-    #[inline]
+    #[inline(always)]
     fn new(node: Anchor, work: Work, finish: Finish<T, E>) -> Self {
         Self { node, work, timeout: None, parent: Parent::current(), finish }
     }
@@ -105,9 +105,9 @@ impl<T, E: From<Error>> Operation<T, E> {
 
     /// Starts it now, and returns its pending result.
     #[inline(always)]
-    pub fn start(self) -> Pending<T, E> {
-        let ticket = self.node.post(self.work, self.timeout, self.parent);
-        Pending { node: self.node, running: Some((ticket, self.finish)) }
+    pub fn start(mut self) -> Pending<T, E> {
+        let ticket = self.node.post(&mut self.work, self.timeout, &self.parent);
+        Pending { node: self.node, running: ticket.map(|ticket| (ticket, self.finish)) }
     }
 
     /// Starts it, and blocks this thread until it ends, driving the engine meanwhile.
@@ -136,39 +136,47 @@ impl<T, E: From<Error>> Pending<T, E> {
     /// In an async handler this fails with [`ErrorKind::WrongContext`], and cancels the operation.
     #[inline]
     pub fn wait(mut self) -> Result<T, E> {
-        let outcome = match &self.running {
-            Some((Ok(ticket), _)) => {
-                self.node.check_may_block().map_err(ErrorExt::mark_as_run)?;
-                self.node.wait_for_ticket(*ticket)
-            }
-            _ => Err(taken()),
-        };
-        self.conclude(outcome)
+        let ticket = self.ticket()?;
+        self.node.check_may_block().map_err(ErrorExt::mark_as_run)?;
+        let mut outcome = self.node.drive_for(ticket);
+        self.conclude(outcome.get_or_insert_with(|| self.node.block_on_ticket(ticket)))
     }
 
     /// Whether the result is there, so that waiting would not block. This makes no progress.
     pub fn is_finished(&self) -> bool {
-        let (Some((Ok(ticket), _)), Ok(state)) = (&self.running, self.node.lock()) else {
+        let (Some((ticket, _)), Ok(state)) = (&self.running, self.node.lock()) else {
             return true;
         };
         state.tickets.is_delivered(*ticket)
     }
 
     #[inline(always)]
-    fn conclude(&mut self, outcome: Result<Outcome>) -> Result<T, E> {
-        let (ticket, finish) = self.running.take().ok_or_else(taken)?;
-        ticket?;
-        match (finish, outcome?) {
-            (Finish::Reply(decode, name), Outcome::Reply(reply, link)) => {
-                decode(&reply).map_err(|error| self.node.undecodable(name, link, error))?
+    fn ticket(&self) -> Result<TicketId> {
+        match self.running {
+            Some((ticket, _)) => Ok(ticket),
+            None => self.node.check_process().and(Err(taken())),
+        }
+    }
+
+    #[inline(always)]
+    fn conclude(&mut self, outcome: &mut Result<Outcome>) -> Result<T, E> {
+        let (_, finish) = self.running.take().ok_or_else(taken)?;
+        let take = |outcome| std::mem::replace(outcome, Ok(Outcome::Done));
+        match (finish, outcome) {
+            (Finish::Reply(decode, name), Ok(Outcome::Reply(reply, link))) => {
+                decode(reply).map_err(|error| self.node.undecodable(name, *link, error))?
             }
-            (Finish::Reply(..), _) => Err(Error::other("a call ended without a reply").into()),
-            (Finish::Plain(finish), outcome) => finish(outcome),
-            (Finish::Boxed(finish), outcome) => finish(outcome),
+            (Finish::Reply(..), outcome) => {
+                take(outcome)?;
+                Err(Error::other("a call ended without a reply").into())
+            }
+            (Finish::Plain(finish), outcome) => finish(take(outcome)?),
+            (Finish::Boxed(finish), outcome) => finish(take(outcome)?),
         }
     }
 }
 
+#[cold]
 fn taken() -> Error {
     Error::new(ErrorKind::InvalidInput, "the result of this operation was already taken")
 }
@@ -179,10 +187,6 @@ impl Node {
         let peer = self.lock().map(|state| state.link_name(link)).unwrap_or_default();
         let what = format!("call \"{name}\" to {peer} failed: cannot decode the reply");
         cause.context(what).with_fate(true)
-    }
-
-    fn wait_for_ticket(&self, ticket: TicketId) -> Result<Outcome> {
-        self.drive_for(ticket).unwrap_or_else(|| self.block_on_ticket(ticket))
     }
 
     #[inline(never)]
@@ -211,7 +215,7 @@ impl Node {
         if !ticket.waker.as_ref().is_some_and(|known| known.will_wake(waker)) {
             _replaced = ticket.waker.replace(waker.clone());
         }
-        if context::current().driving != self.number() {
+        if DRIVING.get() != self.number() {
             state.duty.summon();
         }
         Poll::Pending
@@ -225,21 +229,16 @@ impl<T, E: From<Error>> Future for Pending<T, E> {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T, E>> {
-        let outcome = match &self.running {
-            Some((Ok(ticket), _)) => {
-                std::task::ready!(self.node.poll_ticket(*ticket, context.waker()))
-            }
-            _ => Err(taken()),
-        };
+        let mut outcome = std::task::ready!(self.node.poll_ticket(self.ticket()?, context.waker()));
         self.node.relay.help();
-        Poll::Ready(self.conclude(outcome))
+        Poll::Ready(self.conclude(&mut outcome))
     }
 }
 
 impl<T, E> Drop for Pending<T, E> {
     #[inline]
     fn drop(&mut self) {
-        if let Some((Ok(ticket), _)) = self.running {
+        if let Some((ticket, _)) = self.running {
             self.node.abandon(ticket);
         }
     }

@@ -100,22 +100,22 @@ impl fmt::Debug for Work {
 }
 
 impl Node {
-    /// Starts `work`.
-    #[inline(always)]
+    /// Starts `work`, unless this is a forked child. It keeps what must be dropped outside the lock.
     pub(super) fn post(
         self: &Arc<Self>,
-        work: Work,
+        work: &mut Work,
         timeout: Option<Duration>,
-        parent: Option<Parent>,
-    ) -> Result<TicketId> {
+        &parent: &Option<Parent>,
+    ) -> Option<TicketId> {
         match work {
             Work::Call { target, name, one_way, payload } => {
-                self.post_call(&target, name, one_way, payload, timeout, &parent)
+                self.post_call(target, name, *one_way, std::mem::take(payload), timeout, parent)
             }
-            mut work => self.post_other(&mut work, timeout, parent),
+            _ => self.post_other(work, timeout, parent),
         }
     }
 
+    #[inline(always)]
     fn post_call(
         &self,
         target: &Target,
@@ -123,9 +123,9 @@ impl Node {
         one_way: bool,
         payload: Payload,
         timeout: Option<Duration>,
-        &parent: &Option<Parent>,
-    ) -> Result<TicketId> {
-        let mut locked = self.lock()?;
+        parent: Option<Parent>,
+    ) -> Option<TicketId> {
+        let mut locked = self.lock().ok()?;
         let state = &mut *locked;
         if timeout.is_none() && parent.is_none() && state.limits.timeout >= LONG {
             state.glance_at_clock();
@@ -146,7 +146,7 @@ impl Node {
             Ok(link) => state.post_call(link, ticket),
             Err(error) => state.abort(ticket, error),
         }
-        Ok(ticket)
+        Some(ticket)
     }
 
     /// Only this engine's calls can cancel its operations.
@@ -155,19 +155,19 @@ impl Node {
         parent.filter(|parent| parent.node == self.number()).map(|parent| parent.served)
     }
 
-    /// `work` keeps what must be dropped outside the lock.
+    #[inline(never)]
     fn post_other(
         self: &Arc<Self>,
         work: &mut Work,
         timeout: Option<Duration>,
         parent: Option<Parent>,
-    ) -> Result<TicketId> {
-        let mut state = self.lock()?;
+    ) -> Option<TicketId> {
+        let mut state = self.lock().ok()?;
         let now = state.read_clock();
         let (deadline, served) = (state.deadline(timeout, parent), self.own_call(parent));
         let inherited = parent.map(|parent| parent.deadline);
         let open_ended = timeout.map_or(inherited.unwrap_or(Time::NEVER), |_| deadline);
-        Ok(match work {
+        Some(match work {
             Work::Call { .. } => unreachable!("`post` starts calls itself"),
             Work::Access(remote) => {
                 let refusal = state.refusal(deadline, served);

@@ -38,7 +38,7 @@ impl Anchor {
     }
 
     /// The anchor for a call, and the target that is good while it lasts.
-    #[inline]
+    #[inline(always)]
     pub fn with_target(node: &Arc<Node>, target: &Target) -> (Self, Target) {
         match &target.0 {
             Kind::Dial(user) => (Self(Hold::Dial(user.clone())), Target(Kind::Anchored(user.id))),

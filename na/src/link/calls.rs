@@ -41,8 +41,10 @@ pub(crate) struct OutgoingCall {
 pub(super) struct Calls {
     /// Calls that wait for the handshake, for credit or for room. Some may have ended meanwhile.
     pub queue: VecDeque<TicketId>,
-    /// Each call that the peer has not answered, with its weight.
-    slots: Slab<(TicketId, usize)>,
+    /// Each call that the peer has not answered.
+    slots: Slab<TicketId>,
+    /// The weights of those that have any, by slot.
+    weights: Vec<usize>,
     pub credits: usize,
     /// The peer's limit on a message, and on the weight of all.
     pub max_message: usize,
@@ -67,6 +69,26 @@ impl Calls {
         self.outgoing.is_some() || self.queue.iter().any(is_live)
     }
 
+    /// Gives a call the slot that is next.
+    #[inline(always)]
+    fn occupy(&mut self, ticket: TicketId, weight: usize) {
+        let slot = self.slots.insert(ticket);
+        if weight > 0 {
+            self.weights.resize(self.weights.len().max(slot + 1), 0);
+            self.weights[slot] = weight;
+            self.weight += weight;
+        }
+    }
+
+    #[inline(always)]
+    fn vacate(&mut self, slot: u16) -> Option<TicketId> {
+        if self.is_sending(slot) {
+            return None;
+        }
+        self.weight -= self.weights.get_mut(usize::from(slot)).map_or(0, std::mem::take);
+        self.slots.try_remove(slot.into())
+    }
+
     fn is_sending(&self, slot: u16) -> bool {
         self.outgoing.as_ref().is_some_and(|outgoing| outgoing.slot == slot)
     }
@@ -87,6 +109,7 @@ impl State {
         self.after_post(id);
     }
 
+    #[cold]
     fn queue_call(&mut self, id: LinkId, ticket: TicketId) {
         let Some(queue) = self.links.get_mut(id).map(|link| &mut link.calls.queue) else { return };
         let is_ordinary = |id: &TicketId| {
@@ -109,7 +132,7 @@ impl State {
             let sent = outgoing.sent.unwrap_or(0) - before;
             if step == Some(Ok(true)) {
                 link.calls.outgoing = None;
-                let ticket = link.calls.slots.get(slot.into()).map(|(ticket, _)| *ticket);
+                let ticket = link.calls.slots.get(slot.into()).copied();
                 ticket.into_iter().for_each(|ticket| self.request_left(ticket));
             }
             return sent;
@@ -143,8 +166,7 @@ impl State {
             remaining: ticket.deadline.nanos_since(self.now).into(),
         };
         let sent = wire!(self, link)?.send_part(head.as_bytes(), &call.payload).ok()?;
-        calls.slots.insert((ticket_id, weight(len)));
-        calls.weight += weight(len);
+        calls.occupy(ticket_id, weight(len));
         call.slot = Some(slot);
         if sent < len {
             let payload = std::mem::take(&mut call.payload);
@@ -165,7 +187,7 @@ impl State {
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn on_reply(&mut self, id: LinkId, head: Head, part: &[u8]) -> Result<()> {
         if head.len.get() as usize == part.len() {
             return self.answer(id, head.slot.get(), |reply| reply.append(part));
@@ -229,10 +251,8 @@ impl State {
     #[inline(always)]
     fn free_call_slot(&mut self, id: LinkId, slot: u16) -> Result<TicketId> {
         let calls = self.links.get_mut(id).map(|link| &mut link.calls);
-        let calls = calls.filter(|calls| !calls.is_sending(slot));
-        let freed = calls.and_then(|calls| Some((calls.slots.try_remove(slot.into())?, calls)));
-        let ((ticket, weight), calls) = freed.ok_or_else(|| violation("a reply to no call"))?;
-        calls.weight -= weight;
+        let freed = calls.and_then(|calls| Some((calls.vacate(slot)?, calls)));
+        let (ticket, calls) = freed.ok_or_else(|| violation("a reply to no call"))?;
         if !calls.queue.is_empty() {
             self.mark_dirty(id);
         }
@@ -271,7 +291,7 @@ impl State {
 
     pub(super) fn end_calls(&mut self, id: LinkId, cause: &Error) {
         let Some(link) = self.links.get_mut(id) else { return };
-        let sent = link.calls.slots.drain().map(|(ticket, _)| ticket);
+        let sent = link.calls.slots.drain();
         for ticket in sent.chain(link.calls.queue.drain(..)).collect::<Vec<_>>() {
             self.abort(ticket, cause.clone());
         }

@@ -59,6 +59,7 @@ impl Dials {
         })
     }
 
+    #[inline]
     pub fn link(&self, id: DialId) -> Option<LinkId> {
         self.table.get(id)?.link
     }
@@ -110,9 +111,13 @@ impl State {
     /// The dial's link. If it has none, one is started, and a failure ends it a little later.
     #[inline]
     pub fn dial_link(&mut self, dial: DialId) -> Option<LinkId> {
-        self.dials.link(dial).or_else(|| self.start_link(dial))
+        match self.dials.link(dial) {
+            None => self.start_link(dial),
+            link => link,
+        }
     }
 
+    #[cold]
     fn start_link(&mut self, dial: DialId) -> Option<LinkId> {
         let entry = self.dials.table.get_mut(dial)?;
         let attempt = Attempt { dial, tried: 0, failures: Vec::new() };

@@ -133,10 +133,18 @@ impl State {
         let Some(link) = self.hear(id) else { return Ok(()) };
         let (head, rest) = Head::parse(frame)?;
         match head.kind {
+            Kind::Request if link.peer().is_some() => self.on_request(id, head, rest),
+            Kind::Reply if link.peer().is_some() => self.on_reply(id, head, rest),
             Kind::Bye => Err(head.read_error(rest).context("the peer closed the link")),
             _ if link.peer().is_none() => self.on_handshake_frame(id, frame),
-            Kind::Request => self.on_request(id, head, rest),
-            Kind::Reply => self.on_reply(id, head, rest),
+            _ => self.on_other_frame(id, head, rest),
+        }
+    }
+
+    /// These are apart so that a small call does not pay for their registers and stack.
+    #[inline(never)]
+    fn on_other_frame(&mut self, id: LinkId, head: Head, rest: &[u8]) -> Result<()> {
+        match head.kind {
             Kind::RequestMore => self.on_request_more(id, rest),
             Kind::ReplyMore => self.on_reply_more(id, rest),
             Kind::Failure => self.on_failure(id, head, rest),
@@ -160,7 +168,7 @@ impl State {
                 Ok(())
             }
             Kind::Done => self.on_done(id, head, rest),
-            Kind::Hello | Kind::Proof => Err(violation("a second handshake")),
+            _ => Err(violation("a second handshake")),
         }
     }
 }

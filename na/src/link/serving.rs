@@ -7,8 +7,8 @@ use zerocopy::little_endian::U64;
 
 use super::calls::weight;
 use super::message::Incoming;
-use super::{LinkId, PeerInfo};
-use crate::engine::Request;
+use super::{LinkId, PeerInfo, Phase};
+use crate::engine::{Parent, Request};
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::frame::{Head, Kind, Payload, take, violation};
 use crate::limits::too_large;
@@ -43,7 +43,7 @@ pub(super) struct Serving {
     count: usize,
     weight: usize,
     /// Requests that have not started. While there are any, the link is in `Admission::turns`.
-    waiting: VecDeque<Request>,
+    waiting: VecDeque<(Arc<PeerInfo>, Request)>,
     listed: bool,
     /// The long request that is being received, and its deadline.
     pub incoming: Option<Box<(Incoming, Time)>>,
@@ -61,12 +61,12 @@ pub(crate) struct Admission {
     /// Who has requests waiting. `None` stands for the orphans.
     turns: VecDeque<Option<LinkId>>,
     /// One-way calls whose sender has gone. They still run.
-    orphans: VecDeque<Request>,
+    orphans: VecDeque<(Arc<PeerInfo>, Request)>,
     running: usize,
 }
 
 impl State {
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn on_request(&mut self, id: LinkId, head: Head, mut rest: &[u8]) -> Result<()> {
         let remaining = take::<U64>(&mut rest)?.get();
         if self.batch.requests.is_empty() {
@@ -142,6 +142,7 @@ impl State {
         }
     }
 
+    #[cold]
     fn refuse(&mut self, id: LinkId, slot: u16, error: &Error) {
         self.counters.calls_refused += 1;
         self.send_control(id, Head::error(Kind::Failure, slot, error));
@@ -152,7 +153,7 @@ impl State {
         let (slot, len, one_way) = (head.slot.get(), payload.len(), head.flag & 1 != 0);
         let has_room = self.has_room(len);
         let Some(link) = self.links.get_mut(id) else { return };
-        let Some(peer) = link.peer().map(Arc::<PeerInfo>::clone) else { return };
+        let Phase::Ready(peer) = &link.phase else { return };
         // A running handler may be waiting for its call to this engine, so that call neither waits
         // for handlers to end nor is refused while they drain.
         let own = self.ports[link.port].loopback;
@@ -177,11 +178,12 @@ impl State {
         serving.slots[usize::from(slot)] = Some(served);
         serving.count += 1;
         serving.weight += weight(len);
-        let request = Request { id: served, peer, deadline, one_way, payload };
+        let request =
+            Request { call: Parent { node: self.number, served, deadline }, one_way, payload };
         if own || running {
-            self.batch.requests.push(request);
+            self.batch.requests.push(peer, request);
         } else {
-            serving.waiting.push_back(request);
+            serving.waiting.push_back((peer.clone(), request));
             if !std::mem::replace(&mut serving.listed, true) {
                 self.admission.turns.push_back(Some(id));
             }
@@ -213,12 +215,12 @@ impl State {
             } else if let Some(link) = link {
                 link.serving.listed = false;
             }
-            if let Some(request) = request
-                && let Some(served) = self.admission.served.get_mut(request.id)
+            if let Some((peer, request)) = request
+                && let Some(served) = self.admission.served.get_mut(request.call.served)
             {
                 served.running = true;
                 self.admission.running += 1;
-                self.batch.requests.push(request);
+                self.batch.requests.push(&peer, request);
             }
         }
     }
@@ -275,7 +277,7 @@ impl State {
         let Some(&Some(served)) = serving.slots.get(usize::from(slot)) else {
             return self.withdraw_reply(id, slot, || cancelled().mark_as_run());
         };
-        match serving.waiting.iter().position(|request| request.id == served) {
+        match serving.waiting.iter().position(|(_, request)| request.call.served == served) {
             Some(index) => {
                 serving.waiting.remove(index);
                 self.answer_call(served, Err(cancelled()));
@@ -287,8 +289,7 @@ impl State {
     /// Lets an admitted call's handler, and what it has started, know that the call is off. One that
     /// has not begun never does.
     fn flag_cancelled(&mut self, id: ServedId, kind: ErrorKind) {
-        if let Some(index) = self.batch.requests.iter().position(|request| request.id == id) {
-            self.batch.requests.remove(index);
+        if self.batch.requests.remove(id) {
             let cause = if kind == ErrorKind::ShutDown { shutting_down() } else { cancelled() };
             self.answer_call(id, Err(cause));
         } else if let Some(served) = self.admission.served.get_mut(id) {
@@ -309,15 +310,15 @@ impl State {
                 self.flag_cancelled(id, ErrorKind::Cancelled);
             }
         }
-        for request in serving.waiting {
+        for (peer, request) in serving.waiting {
             if !request.one_way {
-                self.answer_call(request.id, Err(cancelled()));
+                self.answer_call(request.call.served, Err(cancelled()));
                 continue;
             }
             if self.admission.orphans.is_empty() {
                 self.admission.turns.push_back(None);
             }
-            self.admission.orphans.push_back(request);
+            self.admission.orphans.push_back((peer, request));
         }
     }
 
@@ -330,8 +331,8 @@ impl State {
                 .into_iter()
                 .for_each(|it| waiting.append(&mut it.serving.waiting));
         }
-        for request in waiting {
-            self.answer_call(request.id, Err(shutting_down()));
+        for (_, request) in waiting {
+            self.answer_call(request.call.served, Err(shutting_down()));
         }
         let error = shutting_down().mark_as_run();
         for id in self.admission.served.ids() {

@@ -1,9 +1,20 @@
 //! What the current thread is doing for an engine.
 
 use std::cell::Cell;
+use std::thread::LocalKey;
 
 use crate::link::ServedId;
 use crate::time::Time;
+
+// Engines are numbered from 1, so 0 is none.
+thread_local! {
+    static PARENT: Cell<Option<Parent>> = const { Cell::new(None) };
+    pub(crate) static MUST_NOT_BLOCK: Cell<bool> = const { Cell::new(false) };
+    /// The engine that this thread will drive if the future that it polls is pending.
+    pub(crate) static DRIVING: Cell<u64> = const { Cell::new(0) };
+    /// The engine whose blocking handler this thread is running.
+    pub(crate) static WORKER_OF: Cell<u64> = const { Cell::new(0) };
+}
 
 /// A call that is being served, as the operations that it starts inherit it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,53 +33,42 @@ impl Parent {
     /// The call whose handler is running on this thread.
     #[inline]
     pub fn current() -> Option<Self> {
-        current().parent
+        PARENT.get()
     }
 
     /// Runs a step of this call's async handler, in which nothing may block.
-    #[inline]
+    #[inline(always)]
     pub fn enter_async<R>(self, step: impl FnOnce() -> R) -> R {
-        scope(Context { parent: Some(self), must_not_block: true, ..current() }, step)
+        let _restore = (set(&PARENT, Some(self)), set(&MUST_NOT_BLOCK, true));
+        step()
     }
 
     /// Runs this call's blocking handler. Its waits leave progress to whoever dispatched it.
     pub fn enter_blocking<R>(self, handler: impl FnOnce() -> R) -> R {
-        scope(Context { parent: Some(self), worker_of: self.node, ..current() }, handler)
+        let _restore = (set(&PARENT, Some(self)), set(&WORKER_OF, self.node));
+        handler()
     }
 }
 
-/// Engines are numbered from 1, so 0 is none.
-#[derive(Clone, Copy)]
-pub(crate) struct Context {
-    pub parent: Option<Parent>,
-    pub must_not_block: bool,
-    /// The engine that this thread will drive if the future that it polls is pending.
-    pub driving: u64,
-    pub worker_of: u64,
-}
-
-impl Context {
-    pub const NONE: Self = Self { parent: None, must_not_block: false, driving: 0, worker_of: 0 };
-}
-
-thread_local! {
-    static CURRENT: Cell<Context> = const { Cell::new(Context::NONE) };
-}
-
+/// Runs the progress loop of the engine numbered `node`, as part of no call.
 #[inline]
-pub(crate) fn current() -> Context {
-    CURRENT.get()
+pub(crate) fn enter_loop<R>(node: u64, rounds: impl FnOnce() -> R) -> R {
+    let _restore =
+        (set(&PARENT, None), set(&MUST_NOT_BLOCK, true), set(&DRIVING, node), set(&WORKER_OF, 0));
+    rounds()
 }
 
-#[inline]
-pub(crate) fn scope<R>(context: Context, run: impl FnOnce() -> R) -> R {
-    struct Restore(Context);
-    impl Drop for Restore {
-        #[inline]
-        fn drop(&mut self) {
-            CURRENT.set(self.0);
-        }
+/// Gives `key` a value until the result is dropped.
+#[inline(always)]
+pub(crate) fn set<T: Copy>(key: &'static LocalKey<Cell<T>>, value: T) -> Restore<T> {
+    Restore(key, key.replace(value))
+}
+
+pub(crate) struct Restore<T: Copy + 'static>(&'static LocalKey<Cell<T>>, T);
+
+impl<T: Copy> Drop for Restore<T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.replace(self.1);
     }
-    let _restore = Restore(CURRENT.replace(context));
-    run()
 }

@@ -5,14 +5,14 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{self, Poll};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use smallvec::SmallVec;
 
 use super::Bell;
-use super::context::{self, Context};
+use super::context::{self, DRIVING, MUST_NOT_BLOCK, WORKER_OF};
 use super::duty::Holder;
 use super::waiter::Waiter;
 use crate::engine::{Locked, Node, Service};
@@ -36,16 +36,16 @@ impl Node {
     /// Runs `future` to its end, and this engine meanwhile.
     #[inline]
     pub fn block_on<F: Future + ?Sized>(&self, mut future: Pin<&mut F>) -> Result<F::Output> {
-        let outer = self.may_block()?;
-        let polling = Context { driving: self.number(), ..outer };
-        Waiter::with(outer.driving != 0, |waiter, waker| {
+        self.check_may_block()?;
+        Waiter::with(DRIVING.get() != 0, |waiter, waker| {
             loop {
                 waiter.reset();
-                let poll = || future.as_mut().poll(&mut task::Context::from_waker(waker));
-                if let Poll::Ready(output) = context::scope(polling, poll) {
+                let polling = context::set(&DRIVING, self.number());
+                if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(waker)) {
                     return Ok(output);
                 }
-                self.wait_for(waiter, outer.worker_of == self.number())?;
+                drop(polling);
+                self.wait_for(waiter, WORKER_OF.get() == self.number())?;
             }
         })
     }
@@ -56,7 +56,7 @@ impl Node {
     pub(crate) fn drive_for(&self, ticket: TicketId) -> Option<Result<Outcome>> {
         let mut state = self.lock().ok()?;
         if !state.tickets.is_delivered(ticket)
-            && context::current().worker_of != self.number()
+            && WORKER_OF.get() != self.number()
             && self.world().is_none()
             && state.duty.try_take()
         {
@@ -76,18 +76,12 @@ impl Node {
     /// An error if this thread must not wait for the engine.
     #[inline]
     pub fn check_may_block(&self) -> Result<()> {
-        self.may_block().map(drop)
-    }
-
-    #[inline]
-    fn may_block(&self) -> Result<Context> {
-        let context = context::current();
-        if context.must_not_block {
+        if MUST_NOT_BLOCK.get() {
             let text = "a blocking wait inside an async handler would stop the engine; use .await, \
                         or register_blocking";
             return Err(Error::new(ErrorKind::WrongContext, text));
         }
-        Ok(context)
+        Ok(())
     }
 
     /// Returns once `waiter` is woken. A `passive` thread leaves the duty to others.
@@ -130,7 +124,7 @@ impl Node {
     /// Runs rounds until something has moved or `timeout` has passed, and at least one. Returns
     /// whether anything moved. While another thread has the duty it only waits, at most 1 ms.
     pub fn progress(&self, timeout: Duration) -> Result<bool> {
-        self.may_block()?;
+        self.check_may_block()?;
         let mut state = self.lock()?;
         if state.life == Life::Closed {
             return Err(crate::state::closed());
@@ -153,10 +147,9 @@ impl Node {
 
     /// The loop, for the thread that has the duty. Returns whether the last round moved anything.
     pub(super) fn drive(&self, state: &mut Locked<'_>, until: Until<'_>) -> bool {
-        let context = Context { must_not_block: true, driving: self.number(), ..Context::NONE };
         let rounds = AssertUnwindSafe(|| self.run_rounds(state, until));
         // User code is contained further in, so this is a bug of ours. It must not hang the waiters.
-        context::scope(context, || catch_unwind(rounds)).unwrap_or_else(|_| {
+        context::enter_loop(self.number(), || catch_unwind(rounds)).unwrap_or_else(|_| {
             state.relock();
             state.duty.in_round = false;
             state.close();

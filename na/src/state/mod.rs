@@ -10,6 +10,7 @@ mod tickets;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use self::counters::Counters;
 pub(crate) use self::ports::Port;
@@ -28,6 +29,8 @@ use crate::table::Table;
 use crate::time::Time;
 
 pub(crate) struct State {
+    /// Tells the engine from the others of this process. It is never 0.
+    pub number: u64,
     pub limits: Limits,
     pub identity: Identity,
     /// A keyed stream of unguessable bytes, which a simulation can replay.
@@ -82,10 +85,12 @@ impl State {
         duty: Duty,
         world: Option<Arc<World>>,
     ) -> Self {
+        static NEXT_NUMBER: AtomicU64 = AtomicU64::new(1);
         let mut random = blake3::Hasher::new_keyed(&seed).finalize_xof();
         let mut incarnation = [0; 8];
         random.fill(&mut incarnation);
         Self {
+            number: NEXT_NUMBER.fetch_add(1, Ordering::Relaxed),
             limits,
             identity: Identity::new(u64::from_le_bytes(incarnation), secret),
             random,

@@ -6,7 +6,7 @@ use async_task::Runnable;
 
 use super::{Life, State};
 use crate::access::StagingJob;
-use crate::engine::{PeerChange, Reply, Request, Service};
+use crate::engine::{PeerChange, Reply, Requests, Service};
 use crate::time::Time;
 
 /// Reading the clock is half of an empty round, and delays what arrives meanwhile.
@@ -17,7 +17,7 @@ const SPINS_PER_CLOCK: u64 = 16;
 pub(crate) struct Batch {
     pub wakers: Vec<Waker>,
     pub changes: Vec<PeerChange>,
-    pub requests: Vec<Request>,
+    pub requests: Requests,
     /// What the handlers answered at once. It is sent when the lock is held again.
     pub replies: Vec<Reply>,
     pub tasks: Vec<Runnable>,

@@ -136,7 +136,7 @@ impl Tickets {
 
 impl State {
     /// The one way in which an operation ends. Whatever comes after the first result is dropped.
-    #[inline]
+    #[inline(always)]
     pub fn finish(&mut self, id: TicketId, result: Result<Outcome>) {
         match self.tickets.table.get_mut(id) {
             Some(ticket) if !ticket.job.has_ended() && !ticket.abandoned => {

@@ -41,7 +41,7 @@ const POLL_INTERVAL: Duration = Duration::from_micros(20);
 /// while this thread is not running.
 const COOL_AFTER: (Duration, u64) = (Duration::from_millis(2), 64);
 /// The frames taken from one ring in one poll. They are answered while the peer sends more.
-const FRAME_TURN: usize = 16;
+const FRAME_TURN: usize = 8;
 /// From this size on, one copy and a round trip beat two copies through the ring.
 const DIRECT_THRESHOLD: usize = 16 << 10;
 const MAX_NAME: usize = 80;

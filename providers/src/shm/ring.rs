@@ -12,7 +12,6 @@
 //! The other side may write anything at any time. Each side therefore keeps its own positions,
 //! and nothing that it reads from the memory is used as an index.
 
-use std::hint::black_box;
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
 
 /// The words of a slot.
@@ -21,7 +20,7 @@ pub(super) const SLOT_WORDS: usize = 8;
 pub(super) const INLINE: usize = (SLOT_WORDS - 1) * 8;
 
 /// The most frames in a group. A longer burst is published as it goes, so both sides can work.
-const GROUP: usize = 16;
+const GROUP: usize = 8;
 
 /// The words that the two sides share beside the slots.
 #[derive(Clone, Copy)]
@@ -40,6 +39,9 @@ pub(crate) trait Word {
     fn store(&self, value: u64, order: Ordering);
     fn swap(&self, value: u64, order: Ordering) -> u64;
     fn fence(order: Ordering);
+    /// Hints that its cache line is about to be read, and to be written.
+    fn expect_load(&self) {}
+    fn expect_store(&self) {}
 }
 
 /// The memory of one ring, which starts out zeroed.
@@ -132,6 +134,10 @@ impl<M: Memory> Writer<M> {
             return false;
         }
         let held = (self.written.slots - self.published.slots) as usize;
+        // The reader keeps looking at a group's first slot, and would only take that back.
+        if held > 0 {
+            self.memory.slot(self.written.index::<M>(0))[0].expect_store();
+        }
         let (first, line) = &mut self.group[held % GROUP];
         *first = self.written.sequence() << SEQUENCE_SHIFT | len as u64;
         if len > INLINE {
@@ -226,7 +232,7 @@ impl<M: Memory> Reader<M> {
             return None;
         }
         for ahead in 0..(first >> FOLLOWERS_SHIFT) % GROUP as u64 {
-            black_box(self.memory.slot(self.consumed.index::<M>(ahead + 1))[0].load(Relaxed));
+            self.memory.slot(self.consumed.index::<M>(ahead + 1))[0].expect_load();
         }
         Some((first & LEN_MASK) as usize)
     }

@@ -121,6 +121,17 @@ impl Memory for Half {
     }
 }
 
+/// Unlike a load, this does not hold up the instructions after it.
+macro_rules! prefetch {
+    ($word:ident, $x86_64:literal) => {
+        // SAFETY: a prefetch changes nothing, and cannot fault.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::asm!($x86_64, in(reg) $word.as_ptr(), options(nostack, preserves_flags, readonly));
+        }
+    };
+}
+
 impl Word for AtomicU64 {
     #[inline]
     fn load(&self, order: Ordering) -> u64 {
@@ -140,5 +151,15 @@ impl Word for AtomicU64 {
     #[inline]
     fn fence(order: Ordering) {
         fence(order);
+    }
+
+    #[inline]
+    fn expect_load(&self) {
+        prefetch!(self, "prefetcht0 [{}]");
+    }
+
+    #[inline]
+    fn expect_store(&self) {
+        prefetch!(self, "prefetchw [{}]");
     }
 }

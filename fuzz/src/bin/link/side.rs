@@ -136,7 +136,7 @@ impl Side {
     pub fn answer(&self, len: u16) -> bool {
         let Some(request) = self.inbox.requests.lock().unwrap().pop() else { return false };
         let reply = BYTES[..len.into()].to_vec().into();
-        self.node.answer(Reply::new(self.node.parent(&request), Ok(reply)));
+        self.node.answer(Reply::new(request.call, Ok(reply)));
         true
     }
 
