@@ -114,7 +114,7 @@ impl Builder {
                 format!("workers must be from 1 to {MAX_WORKERS}"),
             ));
         }
-        let table = Table::new(transports).spinning(spin);
+        let table = Table::new(transports).spinning(spin).bulk_window(limits.bulk_window);
         let facing = self.facing.into_iter().map(|server| facing(&table, &server?));
         let options = Options {
             limits,

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use petasos_na::provider::{Endpoint, Provider, Reach, Role, Route, Transports};
-use petasos_na::{Error, ErrorKind, Result};
+use petasos_na::{Error, ErrorKind, Limits, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::fabric::{self, FabricConfig};
@@ -35,18 +35,25 @@ pub struct TransportConfig {
 pub struct Table {
     config: TransportConfig,
     spinning: bool,
+    bulk_window: u64,
 }
 
 impl Table {
     /// The table, with these settings.
     pub fn new(config: TransportConfig) -> Self {
-        Self { config, spinning: false }
+        Self { config, spinning: false, bulk_window: Limits::default().bulk_window }
     }
 
     /// Says whether the engine never sleeps, which some transports can make use of.
     #[must_use]
     pub fn spinning(self, spinning: bool) -> Self {
         Self { spinning, ..self }
+    }
+
+    /// Gives the engine's [`Limits::bulk_window`].
+    #[must_use]
+    pub fn bulk_window(self, bulk_window: u64) -> Self {
+        Self { bulk_window, ..self }
     }
 }
 
@@ -79,7 +86,7 @@ impl Transports for Table {
             "udp" => udp::open()?,
             "shm" => Box::new(Shm::new(&self.config.shm)?.spinning(self.spinning)),
             scheme if fabric::handles(scheme) => {
-                fabric::open(route, &self.config.fabric, self.spinning)?
+                fabric::open(route, &self.config.fabric, self.spinning, self.bulk_window)?
             }
             "gni+tcp" => gni::over_frames(Box::new(Tcp::new()?), self.config.gni.bounce_buffers)?,
             "gni+shm" => {

@@ -110,14 +110,15 @@ pub(crate) fn open(
     route: &Route,
     config: &FabricConfig,
     spinning: bool,
+    window: u64,
 ) -> Result<Box<dyn Provider>> {
     let site = Site::of(route)?;
     let mut info = site.offer(config)?;
     info.polled = spinning;
     Ok(match (site.scheme.kind, site.local) {
-        (Kind::Connected, _) => Box::new(connected::open(site.scheme, info)?),
+        (Kind::Connected, _) => Box::new(connected::open(site.scheme, info)?.with_window(window)),
         (Kind::Datagram, Some(at)) => Box::new(Reliable::new(ud::Ud::open(site.scheme, info, at)?)),
-        _ => Box::new(unconnected::open(site.scheme, info)?),
+        _ => Box::new(unconnected::open(site.scheme, info)?.with_window(window)),
     })
 }
 

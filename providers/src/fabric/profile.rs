@@ -17,6 +17,8 @@ const MAX_RECEIVES: usize = 256;
 const MAX_INJECT: usize = 512;
 /// The longest one-sided operation, so that one does not hold up a connection's messages for long.
 const MAX_TRANSFER: usize = 16 << 20;
+/// The same over a kernel stream, where the default window holds two.
+const MAX_STREAM_TRANSFER: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Profile {
@@ -54,6 +56,8 @@ impl Profile {
             FI_PROTO_SHM if inject >= 1024 => (inject.min(DEVICE_MESSAGE), 128, 32),
             _ => (DEVICE_MESSAGE, 128, 16),
         };
+        let (threshold, max_len) =
+            if is_stream(info) { (128 << 10, MAX_STREAM_TRANSFER) } else { (16 << 10, MAX_TRANSFER) };
         Self {
             message: message.min(endpoint.max_msg_size),
             receives: (receives, MAX_RECEIVES.min(info.receive().size)),
@@ -64,8 +68,8 @@ impl Profile {
             direct: fence(info).map(|fence| Direct {
                 fence,
                 put: fence == Fence::Revoke,
-                threshold: if is_stream(info) { 128 << 10 } else { 16 << 10 },
-                max_len: endpoint.max_msg_size.min(MAX_TRANSFER),
+                threshold,
+                max_len: endpoint.max_msg_size.min(max_len),
                 get_alignment: 1,
             }),
         }

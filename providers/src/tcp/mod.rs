@@ -25,6 +25,9 @@ const READ_BUFFER: usize = 64 << 10;
 /// While one connection has all the traffic it is read directly, which saves a system call on each
 /// message, and the others are looked at this often.
 const POLL_INTERVAL: Duration = Duration::from_micros(10);
+/// After this many such reads with no sleep between them it leaves the poller, which costs each
+/// packet a callback in the kernel.
+const READS_TO_LEAVE: u32 = 64;
 
 pub(crate) struct Tcp {
     poller: Poller,
@@ -37,6 +40,9 @@ pub(crate) struct Tcp {
     spare: Vec<u8>,
     /// The only connection that was ready at the last poll that found any.
     lone: Option<usize>,
+    lone_reads: u32,
+    /// The connection that may have left the poller. Each look at the poller reads it too.
+    apart: Option<usize>,
     next_poll: Time,
 }
 
@@ -44,8 +50,8 @@ struct Conn {
     stream: Stream,
     remote: SocketAddr,
     state: State,
-    /// Whether the poller also reports when the socket is writable.
-    watching_output: bool,
+    /// What the poller reports of the socket. It is empty while the poller does not have it.
+    watched: Interest,
 }
 
 #[derive(PartialEq)]
@@ -66,15 +72,17 @@ impl Tcp {
             read_buffer: vec![0; READ_BUFFER].into(),
             spare: Vec::new(),
             lone: None,
+            lone_reads: 0,
+            apart: None,
             next_poll: Time::ZERO,
         })
     }
 
     fn add(&mut self, socket: Socket, remote: SocketAddr, state: State) -> io::Result<ConnId> {
-        let (entry, watching_output) = (self.conns.vacant_entry(), state == State::Connecting);
+        let (entry, watched) = (self.conns.vacant_entry(), interest(state == State::Connecting));
         let (id, stream) = (entry.key(), Stream::new(socket)?);
-        self.poller.add(&stream.socket, id as u64, interest(watching_output))?;
-        entry.insert(Conn { stream, remote, state, watching_output });
+        self.poller.add(&stream.socket, id as u64, watched)?;
+        entry.insert(Conn { stream, remote, state, watched });
         Ok(ConnId(id))
     }
 
@@ -121,17 +129,54 @@ impl Tcp {
             true
         })
     }
+
+    /// Reads the connection that has all the traffic, without asking the poller.
+    #[inline]
+    fn read_lone(&mut self, id: usize, sink: &mut dyn Sink) -> bool {
+        let moved = self.serve(id, Interest::IN, sink);
+        self.lone_reads = self.lone_reads.saturating_add(moved.into());
+        if self.lone_reads >= READS_TO_LEAVE
+            && self.apart.is_none()
+            && let Some(conn) = self.conns.get_mut(id).filter(|conn| conn.watched == Interest::IN)
+        {
+            self.poller.remove(&conn.stream.socket);
+            (conn.watched, self.apart) = (Interest::empty(), Some(id));
+        }
+        moved
+    }
+
+    /// Puts that connection back into the poller.
+    fn rejoin(&mut self) {
+        self.lone_reads = 0;
+        self.apart.take_if(|id| {
+            let conn = self.conns.get_mut(*id).filter(|conn| conn.state == State::Open);
+            conn.is_none_or(|conn| conn.watch(*id, &self.poller))
+        });
+    }
 }
 
 impl Conn {
     #[inline]
     fn update_interest(&mut self, id: usize, poller: &Poller) {
-        let wanted = self.stream.blocked;
-        if wanted != self.watching_output {
-            // This allocates nothing, and fails only for a connection that has ended.
-            let _ = poller.modify(&self.stream.socket, id as u64, interest(wanted));
-            self.watching_output = wanted;
+        if self.stream.blocked != self.watched.contains(Interest::OUT) && self.state != State::Ended {
+            self.watch(id, poller);
         }
+    }
+
+    /// Has the poller report what the connection now waits for, and returns whether it will.
+    fn watch(&mut self, id: usize, poller: &Poller) -> bool {
+        let (socket, wanted) = (&self.stream.socket, interest(self.stream.blocked));
+        if !self.watched.is_empty() {
+            // This allocates nothing, and cannot fail.
+            let _ = poller.modify(socket, id as u64, wanted);
+        } else if let Err(error) = poller.add(socket, id as u64, wanted) {
+            petasos_na::log!(warn, %error, "a connection cannot be watched, and is closed");
+            // It stays apart, so the next poll reads its end.
+            let _ = socket.shutdown(Shutdown::Both);
+            return false;
+        }
+        self.watched = wanted;
+        true
     }
 }
 
@@ -184,6 +229,7 @@ impl Provider for Tcp {
 
     fn close(&mut self, conn: ConnId) {
         self.lone.take_if(|lone| *lone == conn.0);
+        self.apart.take_if(|apart| *apart == conn.0);
         if let Some(Conn { stream, .. }) = self.conns.try_remove(conn.0) {
             self.poller.remove(&stream.socket);
             // A forked child's copy of the socket must not keep the connection open.
@@ -221,8 +267,9 @@ impl Provider for Tcp {
 
     fn poll(&mut self, now: Time, sink: &mut dyn Sink) -> bool {
         if let Some(lone) = self.lone.filter(|_| now < self.next_poll) {
-            return self.serve(lone, Interest::IN, sink);
+            return self.read_lone(lone, sink);
         }
+        let moved = self.apart.is_some_and(|apart| self.serve(apart, Interest::IN, sink));
         self.next_poll = now + POLL_INTERVAL;
         self.acceptor.resume(&self.poller, now);
         self.poller.poll();
@@ -234,14 +281,18 @@ impl Provider for Tcp {
                 continue;
             }
             self.serve(token as usize, ready, sink);
-            self.lone = (events == 1 && ready == Interest::IN).then_some(token as usize);
+            let lone = (events == 1 && ready == Interest::IN).then_some(token as usize);
+            if std::mem::replace(&mut self.lone, lone) != lone || self.apart.is_some() {
+                self.rejoin();
+            }
         }
-        events > 0
+        moved || events > 0
     }
 
     fn arm(&mut self, _now: Time) -> Time {
         self.next_poll = Time::ZERO;
-        self.acceptor.due()
+        self.rejoin();
+        if self.apart.is_some() { Time::ZERO } else { self.acceptor.due() }
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -8,7 +8,6 @@ mod sending;
 mod stall;
 mod transfers;
 
-use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
 
 use petasos_na::provider::{self, Caps, ConnId, ConnInfo, Full, OpId, Provider, Rma, Sink, Time};
@@ -20,7 +19,7 @@ pub(super) use self::lifecycle::State;
 use self::opening::Opening;
 pub(super) use self::receiving::OWN_RECEIVES;
 use self::stall::Stall;
-use self::transfers::{MAX_TRANSFERS, Registered, Transfer};
+use self::transfers::{MAX_TRANSFERS, Registered, Transfer, Transfers};
 use super::addresses::Peer;
 use super::buffers::Buffer;
 use super::contexts::Contexts;
@@ -30,8 +29,7 @@ use super::ofi::abi::{FI_MR_ENDPOINT, FI_MR_PROV_KEY, FI_PROTO_IWARP, FI_PROTO_R
 use super::ofi::{Address, Endpoint, Failure, Info, Queue};
 use super::order::Order;
 use super::outbox::{Outbox, WINDOW};
-use super::profile::MAX_FRAME;
-use super::profile::Profile;
+use super::profile::{MAX_FRAME, Profile, is_stream};
 use super::route::Scheme;
 use super::wire::{Header, Hello, MAX_CONNECTIONS, MIN_MESSAGE, Ticket};
 use crate::tcp::framing::Framing;
@@ -105,8 +103,7 @@ pub(super) struct Connection {
     outbox: Outbox,
     order: Order,
     frames: Framing,
-    /// The transfers not yet posted, and how many are in flight.
-    transfers: (VecDeque<Transfer>, usize),
+    transfers: Transfers,
     /// How many operations the fabric holds.
     posted: usize,
     /// The stream bytes of the frame that was refused, until the engine hears of room.
@@ -156,6 +153,8 @@ pub(super) struct Port {
     shared_receives: usize,
     pub scheme: Scheme,
     pub profile: Profile,
+    /// How many bytes of transfers one connection may have posted.
+    window: usize,
     /// What every message begins with: room for the header, and our name if it has to be told.
     pub lead: Vec<u8>,
     /// How many of the connections that we asked for with `Open` were never granted.
@@ -188,6 +187,7 @@ impl Port {
             shared_receives: 0,
             scheme,
             profile,
+            window: usize::MAX,
             lead: vec![0; Header::LEN],
             unanswered: 0,
             agenda: Vec::new(),
@@ -240,7 +240,7 @@ impl Port {
             outbox: Outbox::new(self.profile.message),
             order: Order::default(),
             frames: Framing::default(),
-            transfers: (VecDeque::new(), 0),
+            transfers: Transfers::default(),
             posted: 0,
             refused: None,
             stalled: None,
@@ -316,7 +316,7 @@ impl Port {
                 }
             }
             Operation::Transfer { transfer, .. } => {
-                connection.transfers.1 -= 1;
+                connection.transfers.completed(&transfer);
                 self.end_transfer(conn, &transfer, outcome.err().as_deref());
             }
         }
@@ -346,6 +346,17 @@ pub(super) struct Fabric<C: Connector> {
     connector: C,
     pub port: Port,
     alarm: Alarm,
+}
+
+impl<C: Connector> Fabric<C> {
+    /// On a kernel stream, messages wait behind the transfers that are posted. So there the engine's
+    /// window holds for those too.
+    pub fn with_window(mut self, window: u64) -> Self {
+        if is_stream(&self.port.device.info) {
+            self.port.window = usize::try_from(window).unwrap_or(usize::MAX);
+        }
+        self
+    }
 }
 
 impl<C: Connector> Provider for Fabric<C> {

@@ -47,7 +47,7 @@ impl Stall {
 impl Connection {
     #[inline]
     pub(super) fn has_unposted(&self) -> bool {
-        !self.outbox.queue.is_empty() || !self.transfers.0.is_empty()
+        !self.outbox.queue.is_empty() || !self.transfers.waiting.is_empty()
     }
 }
 

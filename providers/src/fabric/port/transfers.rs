@@ -1,5 +1,6 @@
 //! One-sided access: registering memory, lending it, and posting reads and writes.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use petasos_na::provider::{
@@ -22,6 +23,21 @@ pub(super) struct Transfer {
     registration: Registration,
     local: Span,
     remote: Grant,
+}
+
+/// A connection's transfers.
+#[derive(Default)]
+pub(super) struct Transfers {
+    pub waiting: VecDeque<Transfer>,
+    posted: usize,
+    posted_bytes: usize,
+}
+
+impl Transfers {
+    pub fn completed(&mut self, transfer: &Transfer) {
+        self.posted -= 1;
+        self.posted_bytes -= transfer.local.len();
+    }
 }
 
 /// Memory that the engine has registered.
@@ -87,7 +103,7 @@ unsafe impl Rma for Port {
         match self.connections.get_mut(conn.0).filter(|connection| connection.state == State::Open)
         {
             Some(connection) => {
-                connection.transfers.0.push_back(Transfer {
+                connection.transfers.waiting.push_back(Transfer {
                     op,
                     direction,
                     registration,
@@ -106,9 +122,13 @@ impl Port {
     #[inline]
     pub(super) fn post_transfers(&mut self, conn: ConnId) {
         while let connection = &mut self.connections[conn.0]
-            && let Some(&transfer) = connection.transfers.0.front()
+            && let Some(&transfer) = connection.transfers.waiting.front()
             && connection.failure.is_none()
-            && connection.transfers.1 < if self.operations.are_scarce() { 1 } else { MAX_TRANSFERS }
+            && let Transfers { posted, posted_bytes, .. } = connection.transfers
+            && (posted == 0
+                || posted < MAX_TRANSFERS
+                    && posted_bytes + transfer.local.len() <= self.window
+                    && !self.operations.are_scarce())
         {
             let Transfer { direction, registration, local: span, remote, .. } = transfer;
             let target = connection.path.target(&self.device.shared);
@@ -126,10 +146,11 @@ impl Port {
                 return;
             }
             let connection = &mut self.connections[conn.0];
-            connection.transfers.0.pop_front();
+            connection.transfers.waiting.pop_front();
             match outcome {
                 Ok(()) => {
-                    connection.transfers.1 += 1;
+                    connection.transfers.posted += 1;
+ connection.transfers.posted_bytes += span.len();
                     connection.posted += 1;
                 }
                 Err(errno) => self.end_transfer(conn, &transfer, Some(&errno.into())),
@@ -157,7 +178,7 @@ impl Port {
 
     /// Ends the transfers that were never posted.
     pub(super) fn cancel_transfers(&mut self, conn: ConnId) {
-        let waiting = self.connections[conn.0].transfers.0.drain(..);
+        let waiting = self.connections[conn.0].transfers.waiting.drain(..);
         let ended = || Err(disconnected("the connection has ended"));
         self.finished.extend(waiting.map(|transfer| (transfer.op, ended())));
     }

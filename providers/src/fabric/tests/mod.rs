@@ -93,7 +93,7 @@ pub(super) struct Side {
 impl Side {
     fn open(at: &Endpoint, role: Role) -> Result<(Self, Endpoint)> {
         let route = resolve(at, role, &FabricConfig::default())?.remove(0);
-        let provider = open(&route, &FabricConfig::default(), false)?;
+        let provider = open(&route, &FabricConfig::default(), false, u64::MAX)?;
         Ok((Self { provider, log: Log::default() }, route.endpoint))
     }
 
