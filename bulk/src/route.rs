@@ -14,20 +14,21 @@ use crate::handle::Handle;
 pub struct Route {
     pub(crate) bulk: Arc<Bulk>,
     target: Target,
-    /// Who is at `target`, if that is known without asking.
-    peer: Option<Arc<PeerInfo>>,
+    /// The incarnation at `target`, if that is known without asking.
+    incarnation: Option<u64>,
     pub(crate) parent: Option<Parent>,
 }
 
 impl Route {
     /// For handles from `target`, as part of whatever call this thread is serving.
     pub fn to_peer(bulk: Arc<Bulk>, target: Target) -> Self {
-        Self { bulk, target, peer: None, parent: Parent::current() }
+        Self { bulk, target, incarnation: None, parent: Parent::current() }
     }
 
     /// For handles that came with `call` from `peer`.
-    pub fn to_caller(bulk: Arc<Bulk>, peer: Arc<PeerInfo>, call: Parent) -> Self {
-        Self { bulk, target: Target::link(&peer), peer: Some(peer), parent: Some(call) }
+    pub fn to_caller(bulk: Arc<Bulk>, peer: &PeerInfo, call: Parent) -> Self {
+        let incarnation = Some(Node::incarnation_of(peer));
+        Self { bulk, target: Target::link(peer), incarnation, parent: Some(call) }
     }
 
     /// The way to the owner of `handle`. The engine checks its incarnation once the link is up.
@@ -36,11 +37,14 @@ impl Route {
         if handle.owner == node.incarnation() {
             return node.dial_self();
         }
-        let peer = self.peer.clone().or_else(|| node.peer_info(&self.target));
-        let is_peers = peer.as_ref().is_some_and(|peer| Node::incarnation_of(peer) == handle.owner);
-        let Some(addr) = handle.addr.as_ref().filter(|_| !is_peers) else {
+        let Some(addr) = handle.addr.as_ref().filter(|_| self.incarnation != Some(handle.owner))
+        else {
             return Ok(self.target.clone());
         };
+        let peer = node.peer_info(&self.target);
+        if peer.as_ref().is_some_and(|peer| Node::incarnation_of(peer) == handle.owner) {
+            return Ok(self.target.clone());
+        }
         let addr: Addr = addr.parse()?;
         if self.bulk.config.follow_handles {
             return node.dial(&addr, Role::Follow);

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::fmt;
 use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use petasos_na::engine::{Parent, Payload, Reply};
 use petasos_na::log;
@@ -14,7 +14,7 @@ use tracing::Span;
 
 use crate::registry::Entry;
 use crate::rpc::{APPLICATION_ERROR, OK};
-use crate::stats::Sampler;
+use crate::stats::{Sampler, Tally};
 use crate::{Call, EngineHandle, Error, ErrorKind, PeerInfo, Result, codec};
 
 /// A longer reply goes to the engine at once, since only there does it count against the limits.
@@ -23,7 +23,7 @@ const MAX_BATCHED: usize = 16 << 10;
 /// A call during its dispatch. Most are answered then, and never need an [`Answer`].
 pub(crate) struct Serving<'a> {
     pub engine: &'a EngineHandle,
-    pub entry: &'a Arc<Entry>,
+    pub entry: &'a Entry,
     pub caller: &'a Arc<PeerInfo>,
     pub parent: &'a Parent,
     pub one_way: bool,
@@ -67,8 +67,8 @@ impl Serving<'_> {
     pub fn defer(&self) -> Answer {
         let Self { engine, entry, parent: &parent, one_way, started, .. } = *self;
         let started = started.unwrap_or_else(|| engine.0.node.now());
-        let (engine, name, entry) = (engine.clone(), entry.name, Arc::downgrade(entry));
-        Answer { engine, name, entry, parent, one_way, started, sent: false }
+        let (engine, name, tally) = (engine.clone(), entry.name, entry.tally.clone());
+        Answer { engine, name, tally, parent, one_way, started, sent: false }
     }
 }
 
@@ -111,8 +111,7 @@ fn logged(name: &str, error: Error) -> Error {
 pub(crate) struct Answer {
     engine: EngineHandle,
     name: &'static str,
-    /// The handler may own this answer, so a strong reference would keep both for ever.
-    entry: Weak<Entry>,
+    tally: Arc<Tally>,
     parent: Parent,
     one_way: bool,
     started: Time,
@@ -126,9 +125,7 @@ impl Answer {
             let (node, mut buffer) = (&self.engine.0.node, Payload::from_slice(&[]));
             let encoded = contain(|| encode(&result?, self.one_way, &mut buffer));
             let (reply, succeeded) = conclude(self.name, encoded, buffer);
-            if let Some(entry) = self.entry.upgrade() {
-                entry.tally.record(node.now() - self.started, 1, succeeded);
-            }
+            self.tally.record(node.now() - self.started, 1, succeeded);
             node.answer(Reply::new(self.parent, reply));
         }
     }

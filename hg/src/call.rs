@@ -142,7 +142,7 @@ impl Call {
 
     fn route(&self) -> Route {
         let Facts { engine, caller, parent } = self.facts();
-        Route::to_caller(engine.0.bulk.clone(), caller.clone(), *parent)
+        Route::to_caller(engine.0.bulk.clone(), caller, *parent)
     }
 }
 

@@ -45,7 +45,7 @@ fn find(engine: &EngineHandle, last: Option<Arc<Entry>>, request: &Request) -> R
 #[inline]
 fn start<'a>(
     engine: &EngineHandle,
-    entry: &Arc<Entry>,
+    entry: &Entry,
     requests: &mut Peekable<impl Iterator<Item = (&'a Arc<PeerInfo>, &'a mut Request)>>,
     replies: &mut Vec<Reply>,
 ) {

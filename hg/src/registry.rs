@@ -19,7 +19,8 @@ pub(crate) type Handler = Box<dyn FnMut(&mut Serving<'_>, Payload) + Send>;
 pub(crate) struct Entry {
     pub name: &'static str,
     pub header: Header,
-    pub tally: Tally,
+    /// An answer shares this alone: the handler may own that answer.
+    pub tally: Arc<Tally>,
     /// Only the thread that dispatches waits for this lock. `None` once the RPC is retired.
     handler: Mutex<Option<(Handler, Sampler)>>,
     retired: AtomicBool,
@@ -28,7 +29,13 @@ pub(crate) struct Entry {
 impl Entry {
     pub fn new(name: &'static str, header: Header, handler: Handler) -> Arc<Self> {
         let handler = Mutex::new(Some((handler, Sampler::default())));
-        Arc::new(Self { name, header, tally: Tally::new(), handler, retired: false.into() })
+        Arc::new(Self {
+            name,
+            header,
+            tally: Arc::new(Tally::new()),
+            handler,
+            retired: false.into(),
+        })
     }
 
     #[inline]

@@ -212,7 +212,8 @@ impl Node {
             return Poll::Ready(outcome);
         }
         let ticket = state.tickets.table.get_mut(id).ok_or_else(taken)?;
-        if !ticket.waker.as_ref().is_some_and(|known| known.will_wake(waker)) {
+        // A handler's first poll has no waker, and is followed by one that has.
+        if !ticket.waker.as_ref().unwrap_or(Waker::noop()).will_wake(waker) {
             _replaced = ticket.waker.replace(waker.clone());
         }
         if DRIVING.get() != self.number() {

@@ -11,10 +11,10 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use smallvec::SmallVec;
 
-use super::Bell;
 use super::context::{self, DRIVING, MUST_NOT_BLOCK, WORKER_OF};
 use super::duty::Holder;
 use super::waiter::Waiter;
+use super::{Bell, tasks};
 use crate::engine::{Locked, Node, Service};
 use crate::error::{Error, ErrorKind, Result};
 use crate::state::{Batch, Life, Outcome, State, TicketId};
@@ -204,6 +204,7 @@ impl Node {
             });
             state.return_service(service);
             batch.replies.drain(..).for_each(|reply| state.answer_call(reply.id, reply.result));
+            batch.polled.drain(..).for_each(|key| state.tasks.reap(key));
             batch.copies.drain(..).for_each(|job| state.end_staging(job));
             state.duty.spare = Some(batch);
             state.do_chores();
@@ -262,8 +263,6 @@ fn run(batch: &mut Batch, service: Option<&mut (dyn Service + 'static)>) {
     }
     batch.requests.clear();
     batch.changes.clear();
-    for task in batch.tasks.drain(..) {
-        let _ = catch_unwind(AssertUnwindSafe(|| task.run()));
-    }
+    batch.polled.extend(batch.tasks.drain(..).map(tasks::run));
     batch.copies.iter_mut().for_each(|job| job.run());
 }

@@ -20,5 +20,5 @@ mod world;
 pub(crate) use self::bell::Bell;
 pub(crate) use self::duty::{Duty, Pulse};
 pub(crate) use self::relay::Relay;
-pub(crate) use self::tasks::Tasks;
+pub(crate) use self::tasks::{Runnable, Tasks};
 pub use self::world::{Hold, World};

@@ -1,22 +1,41 @@
 //! Futures that the progress loop runs: the handlers that had to wait.
 
 use std::future::Future;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
 
-use async_task::{Runnable, Task};
+use async_task::Builder;
 use slab::Slab;
 
 use crate::engine::Node;
 use crate::state::Life;
 
+/// A task that is due to be polled, with its key in [`Tasks`].
+pub(crate) type Runnable = async_task::Runnable<usize>;
+type Task = async_task::Task<(), usize>;
+
 /// Every unfinished task, so that closing the engine can drop them all.
 #[derive(Default)]
-pub(crate) struct Tasks(Slab<Task<()>>);
+pub(crate) struct Tasks(Slab<Task>);
 
 impl Tasks {
-    pub fn take_all(&mut self) -> Slab<Task<()>> {
+    pub fn take_all(&mut self) -> Slab<Task> {
         std::mem::take(&mut self.0)
     }
+
+    /// Forgets a task that has been polled, if that was its end. Its future is gone by then.
+    pub fn reap(&mut self, key: usize) {
+        if self.0.get(key).is_some_and(Task::is_finished) {
+            self.0.remove(key).detach();
+        }
+    }
+}
+
+/// Polls a task, outside the lock, and returns its key.
+pub(super) fn run(task: Runnable) -> usize {
+    let key = *task.metadata();
+    let _ = catch_unwind(AssertUnwindSafe(|| task.run()));
+    key
 }
 
 impl Node {
@@ -26,13 +45,9 @@ impl Node {
         if state.life == Life::Closed {
             return state.garbage.push(Box::new(future));
         }
-        let (node, key) = (Arc::downgrade(self), state.tasks.0.vacant_key());
-        let entry = Entry { node: node.clone(), key };
-        let future = async move {
-            let _entry = entry;
-            future.await;
-        };
-        let (runnable, task) = async_task::spawn(future, move |runnable| schedule(&node, runnable));
+        let (node, builder) =
+            (Arc::downgrade(self), Builder::new().metadata(state.tasks.0.vacant_key()));
+        let (runnable, task) = builder.spawn(|_| future, move |runnable| schedule(&node, runnable));
         state.tasks.0.insert(task);
         state.batch.tasks.push(runnable);
     }
@@ -45,18 +60,5 @@ fn schedule(node: &Weak<Node>, runnable: Runnable) {
         && state.life != Life::Closed
     {
         state.batch.tasks.push(runnable);
-    }
-}
-
-/// Takes a task out of the table, however it ends.
-struct Entry {
-    node: Weak<Node>,
-    key: usize,
-}
-
-impl Drop for Entry {
-    fn drop(&mut self) {
-        let remove = |node: Arc<Node>| node.lock().ok()?.tasks.0.try_remove(self.key);
-        self.node.upgrade().and_then(remove).into_iter().for_each(Task::detach);
     }
 }

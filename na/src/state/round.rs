@@ -2,11 +2,10 @@
 
 use std::task::Waker;
 
-use async_task::Runnable;
-
 use super::{Life, State};
 use crate::access::StagingJob;
 use crate::engine::{PeerChange, Reply, Requests, Service};
+use crate::progress::Runnable;
 use crate::time::Time;
 
 /// Reading the clock is half of an empty round, and delays what arrives meanwhile.
@@ -21,6 +20,8 @@ pub(crate) struct Batch {
     /// What the handlers answered at once. It is sent when the lock is held again.
     pub replies: Vec<Reply>,
     pub tasks: Vec<Runnable>,
+    /// The keys of those that have been polled.
+    pub polled: Vec<usize>,
     pub copies: Vec<StagingJob>,
 }
 

@@ -56,8 +56,11 @@ impl Profile {
             FI_PROTO_SHM if inject >= 1024 => (inject.min(DEVICE_MESSAGE), 128, 32),
             _ => (DEVICE_MESSAGE, 128, 16),
         };
-        let (threshold, max_len) =
-            if is_stream(info) { (128 << 10, MAX_STREAM_TRANSFER) } else { (16 << 10, MAX_TRANSFER) };
+        let (threshold, max_len) = if is_stream(info) {
+            (128 << 10, MAX_STREAM_TRANSFER)
+        } else {
+            (16 << 10, MAX_TRANSFER)
+        };
         Self {
             message: message.min(endpoint.max_msg_size),
             receives: (receives, MAX_RECEIVES.min(info.receive().size)),

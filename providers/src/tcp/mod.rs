@@ -158,7 +158,8 @@ impl Tcp {
 impl Conn {
     #[inline]
     fn update_interest(&mut self, id: usize, poller: &Poller) {
-        if self.stream.blocked != self.watched.contains(Interest::OUT) && self.state != State::Ended {
+        if self.stream.blocked != self.watched.contains(Interest::OUT) && self.state != State::Ended
+        {
             self.watch(id, poller);
         }
     }

@@ -150,7 +150,7 @@ impl Port {
             match outcome {
                 Ok(()) => {
                     connection.transfers.posted += 1;
- connection.transfers.posted_bytes += span.len();
+                    connection.transfers.posted_bytes += span.len();
                     connection.posted += 1;
                 }
                 Err(errno) => self.end_transfer(conn, &transfer, Some(&errno.into())),

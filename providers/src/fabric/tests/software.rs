@@ -238,7 +238,8 @@ fn wrong_provider_domain_or_key_is_an_error_that_names_it() {
             assert!(error.kind() == kind && error.to_string().contains(part), "{error:?}");
         }
         let config = setting(Some("lo"), None);
-        open(&resolve(&endpoint(at), Role::Listen, &config).unwrap()[0], &config, false, u64::MAX).unwrap();
+        open(&resolve(&endpoint(at), Role::Listen, &config).unwrap()[0], &config, false, u64::MAX)
+            .unwrap();
     }
 }
 
