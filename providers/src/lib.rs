@@ -14,6 +14,8 @@ mod shm;
 pub mod sim;
 mod table;
 mod tcp;
+#[cfg(test)]
+mod testing;
 mod udp;
 
 pub use fabric::{FabricConfig, FabricProvider, FabricReport, fabric_report};

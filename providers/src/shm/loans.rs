@@ -19,7 +19,7 @@ use super::segment::{Half, MAX_LOANS};
 use super::{Shm, notice};
 
 /// The bytes copied in one poll. Frames get their turn in between.
-const COPY_TURN: usize = 1 << 20;
+const COPY_TURN: usize = 256 << 10;
 
 /// What remains of a read.
 pub(super) struct Read {
@@ -205,5 +205,35 @@ unsafe impl Rma for Shm {
         // The capabilities rule a push out. Without a connection, one would only fail.
         let conn = (direction == Direction::Pull).then_some(conn.0);
         self.reads.push_back(Read { conn, local, remote, op });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use petasos_na::provider::{Endpoint, Role, Time};
+
+    use super::*;
+    use crate::shm::{ShmConfig, name};
+    use crate::testing::{Side, pair, run};
+
+    #[test]
+    fn frames_are_served_before_the_next_copy_but_do_not_stop_the_copying() {
+        const TURNS: usize = 4;
+        let (mut lent, mut copy) = (vec![7; TURNS * COPY_TURN], vec![0; TURNS * COPY_TURN]);
+        let at = Endpoint::new("shm", name(&Endpoint::new("shm", ""), Role::Listen).unwrap());
+        let (mut sides, _) =
+            pair(|| Side::new(Box::new(Shm::new(&ShmConfig::default()).unwrap())), &at);
+        sides[0].send(&[0]).unwrap();
+        run(&mut sides, |sides| sides[1].log.frames.pop().is_some());
+        let [owner, reader] = &mut sides;
+        let (_, grant) = owner.lend(&mut lent, Access::RemoteRead);
+        let op = reader.start(Direction::Pull, &mut copy, grant);
+        for polls in 1..=2 * TURNS {
+            assert!(reader.log.completed.is_empty());
+            owner.send(&[0]).unwrap();
+            reader.poll(Time::NEVER);
+            assert_eq!(reader.log.frames.len(), polls);
+        }
+        assert!(reader.log.completed[&op].is_ok() && copy == lent);
     }
 }

@@ -69,6 +69,7 @@ pub(crate) struct Shm {
     opened: Vec<(usize, Endpoint)>,
     unflushed: Vec<usize>,
     reads: VecDeque<loans::Read>,
+    copy_put_off: bool,
     /// The last loan key. It starts at random, and its low bits are free for the loan's index.
     next_key: u64,
     scratch: Box<[u8]>,
@@ -115,6 +116,7 @@ impl Shm {
             opened: Vec::new(),
             unflushed: Vec::new(),
             reads: VecDeque::new(),
+            copy_put_off: false,
             next_key: random()?.wrapping_mul(MAX_LOANS as u64),
             scratch: vec![0; Half::MAX_FRAME].into(),
             next_poll: Time::ZERO,
@@ -317,7 +319,11 @@ impl Provider for Shm {
             }
         }
         if !self.reads.is_empty() {
-            self.copy(sink);
+            // What has just come is answered before the next copy, but never twice in a row.
+            self.copy_put_off = moved && !self.copy_put_off;
+            if !self.copy_put_off {
+                self.copy(sink);
+            }
             moved = true;
         }
         moved

@@ -4,6 +4,8 @@ pub(crate) mod framing;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzz;
 mod stream;
+#[cfg(test)]
+mod tests;
 
 use std::io;
 use std::net::{Shutdown, SocketAddr};
@@ -298,21 +300,5 @@ impl Provider for Tcp {
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         Some(self.poller.descriptor())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn socket_that_reached_itself_counts_as_refused() {
-        let any = SocketAddr::from(([127, 0, 0, 1], 0));
-        let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
-        socket.bind(&any.into()).unwrap();
-        let own = socket.local_addr().unwrap();
-        socket.connect(&own).unwrap();
-        let error = check_connected(&socket, own.as_socket().unwrap()).unwrap_err();
-        assert_eq!(error.kind(), io::ErrorKind::ConnectionRefused);
     }
 }

@@ -174,7 +174,8 @@ unsafe fn symbol<F>(handle: *mut c_void, name: &CStr, version: &CStr) -> Option<
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fabric::tests::{Side, alone, has_library};
+    use crate::fabric::tests::{alone, has_library};
+    use crate::testing::Side;
 
     #[test]
     fn missing_library_is_an_error_that_says_what_to_install() {

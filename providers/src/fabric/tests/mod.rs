@@ -5,16 +5,15 @@
 mod software;
 mod verbs;
 
-use std::collections::HashMap;
 use std::process::Command;
 use std::time::Duration;
 
 use petasos_na::provider::*;
-use rustix::event::{PollFd, PollFlags, poll};
 
 use super::*;
+use crate::testing::*;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const WINDOW: u64 = 2 << 20;
 
 /// Says what a test could not do. In CI nothing may be left out.
 pub(super) fn left_out(what: &str) {
@@ -43,58 +42,11 @@ pub(super) fn alone(variables: &[(&str, &str)]) -> bool {
     false
 }
 
-/// What a provider has reported. It gives a place to each frame that begins with an odd byte.
-#[derive(Default)]
-pub(super) struct Log {
-    pub frames: Vec<Vec<u8>>,
-    ups: Vec<(ConnId, usize)>,
-    downs: Vec<(ConnId, Error)>,
-    completed: HashMap<u64, Result<()>>,
-    placing: HashMap<ConnId, Vec<u8>>,
-    writable: usize,
-}
-
-impl Sink for Log {
-    fn up(&mut self, conn: ConnId, info: ConnInfo) {
-        self.ups.push((conn, info.max_frame));
-    }
-
-    fn down(&mut self, conn: ConnId, error: Error) {
-        self.downs.push((conn, error));
-    }
-
-    fn writable(&mut self, _: ConnId) {
-        self.writable += 1;
-    }
-
-    fn frame(&mut self, _: ConnId, frame: &[u8]) {
-        self.frames.push(frame.to_vec());
-    }
-
-    fn place(&mut self, conn: ConnId, head: &[u8; PLACED_HEAD], len: usize) -> Option<&mut [u8]> {
-        (head[0] % 2 == 1)
-            .then(|| &mut self.placing.entry(conn).or_insert_with(|| vec![0; len])[..])
-    }
-
-    fn placed(&mut self, conn: ConnId, head: &[u8; PLACED_HEAD], _: usize) {
-        self.frames.push([&head[..], &self.placing.remove(&conn).unwrap()].concat());
-    }
-
-    fn completed(&mut self, op: OpId, result: Result<()>) {
-        assert!(self.completed.insert(op.as_private().unwrap(), result).is_none());
-    }
-}
-
-pub(super) struct Side {
-    provider: Box<dyn Provider>,
-    log: Log,
-}
-
 impl Side {
     fn open(at: &Endpoint, role: Role) -> Result<(Self, Endpoint)> {
         let route = resolve(at, role, &FabricConfig::default())?.remove(0);
-        let provider = open(&route, &FabricConfig::default(), false, u64::MAX)?;
-        Ok((Self { provider, log: Log::default() }, route.endpoint))
+        let provider = open(&route, &FabricConfig::default(), false, WINDOW)?;
+        Ok((Self::new(provider), route.endpoint))
     }
 
     pub fn server(at: &str) -> (Self, Endpoint) {
@@ -108,65 +60,10 @@ impl Side {
         side.provider.connect(&to, Time::now()).unwrap();
         side
     }
-
-    /// Its latest connection.
-    fn conn(&self) -> ConnId {
-        self.log.ups.last().unwrap().0
-    }
-
-    fn send(&mut self, frame: &[u8]) -> Result<(), Full> {
-        let (head, body) = frame.split_at(frame.len().div_ceil(3));
-        let sent = self.provider.send(self.conn(), head, body);
-        self.provider.flush(Time::now());
-        sent
-    }
-
-    fn register(&mut self, memory: &mut [u8], access: Access) -> Registration {
-        // SAFETY: each test declares its memory before its sides, so it outlives them.
-        unsafe { self.provider.rma().unwrap().register(Span::of_mut(memory), access) }.unwrap()
-    }
-
-    fn lend(&mut self, memory: &mut [u8], access: Access) -> (Registration, Grant) {
-        let (conn, registration) = (self.conn(), self.register(memory, access));
-        let grant = self.provider.rma().unwrap().lend(conn, registration, Span::of(memory), None);
-        (registration, grant.unwrap())
-    }
-
-    fn start(&mut self, direction: Direction, memory: &mut [u8], grant: Grant) -> u64 {
-        let (conn, registration) = (self.conn(), self.register(memory, Access::LocalWrite));
-        let (rma, op) = (self.provider.rma().unwrap(), self.log.completed.len() as u64);
-        // SAFETY: as in `register`.
-        unsafe {
-            rma.start(conn, direction, registration, Span::of_mut(memory), grant, OpId::private(op))
-        };
-        op
-    }
 }
 
 fn endpoint(text: &str) -> Endpoint {
     endpoints(&text.parse().unwrap())[0].clone()
-}
-
-/// Drives `sides`, sleeping on their descriptors, until `done`.
-fn run(sides: &mut [Side], mut done: impl FnMut(&mut [Side]) -> bool) {
-    let limit = Time::now() + PATIENCE;
-    while !done(sides) {
-        let now = Time::now();
-        let wake = sides.iter_mut().fold(limit, |wake, side| wake.min(side.provider.arm(now)));
-        let descriptors = sides.iter().filter_map(|side| side.provider.descriptor());
-        let mut set: Vec<_> =
-            descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-        let _ = poll(&mut set, Some(&(wake - now).try_into().unwrap()));
-        let downs: Vec<_> = sides.iter().map(|side| &side.log.downs).collect();
-        assert!(Time::now() < limit, "it never happened; reported down: {downs:?}");
-        for side in &mut *sides {
-            side.provider.poll(Time::now(), &mut side.log);
-        }
-    }
-}
-
-fn all_up(sides: &mut [Side]) -> bool {
-    sides.iter().all(|side| !side.log.ups.is_empty())
 }
 
 /// A client and a server.
@@ -211,7 +108,7 @@ fn stream_without_a_shared_queue(at: &str) {
         let site = Site::of(&route).unwrap();
         let info = site.offer(&FabricConfig::default()).unwrap();
         let provider = connected::start(port::Port::open(site.scheme, info).unwrap()).unwrap();
-        Side { provider: Box::new(provider), log: Log::default() }
+        Side::new(Box::new(provider))
     });
     let address = sides[1].provider.listen(&route.endpoint).unwrap();
     sides[0].provider.connect(&address, Time::now()).unwrap();
@@ -230,7 +127,7 @@ fn stalled_peers_starve_no_one(at: &str) {
         let frame = vec![0; most];
         // Until the network's own buffers are full, completions make room again.
         while sides[0].provider.send(conn, &frame, &[]).is_ok() {
-            let Side { provider, log } = &mut sides[0];
+            let Side { provider, log, .. } = &mut sides[0];
             provider.poll(Time::now(), log);
             assert!(log.downs.is_empty(), "{:?}", log.downs);
         }

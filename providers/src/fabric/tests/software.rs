@@ -57,6 +57,29 @@ fn lent_memory_is_read_and_never_offered_for_writing() {
 }
 
 #[test]
+fn message_waits_behind_no_more_reads_than_the_window_holds() {
+    const READS: usize = 16;
+    let len = WINDOW as usize / 2;
+    for at in where_available([TCP]) {
+        let (mut lent, mut copy) = (vec![7; len], vec![0; READS * len]);
+        let (mut sides, _) = connected(at);
+        let (_, grant) = sides[1].lend(&mut lent, Access::RemoteRead);
+        for part in copy.chunks_mut(len) {
+            sides[0].start(Direction::Pull, part, grant);
+        }
+        sides[0].poll(Time::now());
+        sides[0].send(&[0]).unwrap();
+        run(&mut sides[1..], |owner| !owner[0].log.frames.is_empty());
+        sides[1].send(&[0]).unwrap();
+        run(&mut sides, |sides| !sides[0].log.frames.is_empty());
+        // Two were ahead of it, and the two that took their places may have come with it.
+        assert!(sides[0].log.completed.len() <= 4, "{}", sides[0].log.completed.len());
+        run(&mut sides, |sides| sides[0].log.completed.len() == READS);
+        assert!(copy.chunks(len).all(|part| part == lent));
+    }
+}
+
+#[test]
 fn closing_in_the_middle_of_a_read_ends_it_once_and_harms_nothing() {
     for at in where_available([TCP_MSG]) {
         let (mut theirs, mut ours) = (vec![7; 16 << 20], vec![0; 16 << 20]);
@@ -183,7 +206,7 @@ fn shm_server_survives_a_client_that_left_before_it_was_heard() {
     const SERVER: &str = "PETASOS_TEST_SERVER";
     const CLIENT: &str = "PETASOS_TEST_CLIENT";
     if let (Ok(address), Ok(note)) = (std::env::var(SERVER), std::env::var(CLIENT)) {
-        let Side { mut provider, mut log } = Side::client(&endpoint(&address));
+        let Side { mut provider, mut log, .. } = Side::client(&endpoint(&address));
         provider.poll(Time::now(), &mut log);
         return std::fs::write(note, format!("petasos-ofi-{:08x}-", std::process::id())).unwrap();
     }
@@ -207,7 +230,7 @@ fn more_connections_than_shm_has_addresses_come_and_go() {
         for round in 1..300 {
             sides.iter_mut().for_each(|side| side.provider.close(side.conn()));
             // The first poll ends the farewell, and the next ones free the slot.
-            for Side { provider, log } in &mut sides {
+            for Side { provider, log, .. } in &mut sides {
                 (0..4).for_each(|_| _ = provider.poll(Time::now(), log));
             }
             sides[0].provider.connect(&address, Time::now()).unwrap();
