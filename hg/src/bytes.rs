@@ -4,9 +4,12 @@ use std::borrow::Borrow;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
+use petasos_na::copy;
 use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
 use serde::{Serialize, Serializer};
 use smallvec::SmallVec;
+
+const INLINE: usize = 32;
 
 /// Bytes that are encoded with one copy. Serde takes a `Vec<u8>` element by element instead; the
 /// two are the same on the wire. Up to 32 bytes need no allocation.
@@ -18,7 +21,7 @@ use smallvec::SmallVec;
 /// assert_eq!(sizes.get("key".as_bytes()), Some(&3));
 /// ```
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Bytes(SmallVec<[u8; 32]>);
+pub struct Bytes(SmallVec<[u8; INLINE]>);
 
 impl From<Vec<u8>> for Bytes {
     fn from(bytes: Vec<u8>) -> Self {
@@ -29,7 +32,12 @@ impl From<Vec<u8>> for Bytes {
 impl From<&[u8]> for Bytes {
     #[inline]
     fn from(bytes: &[u8]) -> Self {
-        Self(SmallVec::from_slice(bytes))
+        if bytes.len() <= INLINE {
+            return Self(SmallVec::from_slice(bytes));
+        }
+        let mut owned = Vec::with_capacity(bytes.len());
+        copy::append(&mut owned, bytes);
+        owned.into()
     }
 }
 

@@ -2,8 +2,8 @@
 //! operation table, memory regions and progress. It knows no transport and no RPC.
 //!
 //! Programs use the `petasos` crate, which re-exports all that is stable here. The
-//! `unstable-provider` feature adds `provider`, for transports, and `engine`, for the layers above;
-//! both may change in any release.
+//! `unstable-provider` feature adds `provider`, for transports, `engine`, for the layers above, and
+//! `copy`, for both. They may change in any release.
 // Without the feature nothing can build an engine, so most of the crate goes unused.
 #![cfg_attr(
     not(feature = "unstable-provider"),
@@ -15,6 +15,10 @@ mod log;
 
 mod access;
 mod addr;
+#[cfg(feature = "unstable-provider")]
+pub mod copy;
+#[cfg(not(feature = "unstable-provider"))]
+mod copy;
 #[cfg(feature = "unstable-provider")]
 pub mod engine;
 #[cfg(not(feature = "unstable-provider"))]

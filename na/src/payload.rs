@@ -8,6 +8,8 @@ use std::collections::VecDeque;
 use std::ops::{Deref, DerefMut};
 use std::sync::Mutex;
 
+use crate::copy;
+
 /// What a new buffer holds, and the most that a kept one may.
 const FIRST_CAPACITY: usize = 128;
 const KEPT_CAPACITY: usize = 8192;
@@ -46,7 +48,7 @@ impl Payload {
         // Inlined, an integer's bytes are one store.
         match self.0.as_deref_mut() {
             Some(buffer) if bytes.len() <= buffer.capacity() - buffer.len() => {
-                buffer.extend_from_slice(bytes);
+                copy::append(buffer, bytes);
             }
             _ => self.grow_by(bytes),
         }
@@ -55,7 +57,7 @@ impl Payload {
     #[cold]
     fn grow_by(&mut self, bytes: &[u8]) {
         self.reuse_for(self.len() + bytes.len());
-        self.extend_from_slice(bytes);
+        copy::append(self, bytes);
     }
 
     /// Moves into a kept buffer that holds `len` bytes, if it needs one and there is one.

@@ -6,7 +6,7 @@ use std::os::fd::BorrowedFd;
 use petasos_na::provider::{
     Caps, ConnId, ConnInfo, Credentials, Endpoint, Full, Provider, Sink, Time,
 };
-use petasos_na::{Error, ErrorKind, Result};
+use petasos_na::{Error, ErrorKind, Result, copy};
 
 pub(crate) const SCHEME: &str = "self";
 const MAX_FRAME: usize = 64 << 10;
@@ -68,7 +68,7 @@ impl Provider for Loopback {
         }
         if other.state == State::Open {
             other.bytes.extend_from_slice(head);
-            other.bytes.extend_from_slice(body);
+            copy::append(&mut other.bytes, body);
             other.lengths.push_back(head.len() + body.len());
         }
         Ok(())

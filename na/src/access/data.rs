@@ -8,6 +8,7 @@ use zerocopy::IntoBytes;
 use super::Piece;
 use super::piece::Step;
 use super::region::revoked;
+use crate::copy;
 use crate::error::Result;
 use crate::frame::{Head, Kind, Side, violation};
 use crate::link::{LinkId, wire};
@@ -94,7 +95,7 @@ impl State {
         let Some((id, at)) = self.destination(link, head, data.len())? else { return Ok(()) };
         let Some(piece) = self.pieces.get_mut(id) else { return Ok(()) };
         if let Some(stage) = &mut piece.stage {
-            stage[at..at + data.len()].copy_from_slice(data);
+            copy::fill(&mut stage[at..], data);
         } else if let Some(region) =
             piece.region.and_then(|region| self.regions.table.get_mut(region))
         {

@@ -3,6 +3,7 @@
 use zerocopy::IntoBytes;
 
 use super::Wire;
+use crate::copy;
 use crate::error::{Error, ErrorKind, Result};
 use crate::frame::{Head, Kind, Payload, violation};
 use crate::provider::Full;
@@ -56,7 +57,7 @@ impl Incoming {
             if short && bytes.try_reserve_exact(growth).is_err() {
                 self.bytes = Err(Error::new(ErrorKind::Exhausted, "out of memory for the message"));
             } else {
-                bytes.extend_from_slice(part);
+                copy::append(bytes, part);
             }
         }
         Ok(self.missing == 0)

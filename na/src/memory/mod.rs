@@ -91,7 +91,7 @@ impl Memory {
     pub fn write(&mut self, mut offset: u64, mut bytes: &[u8]) {
         while let Some(target) = self.run_mut(offset, bytes.len()).filter(|run| !run.is_empty()) {
             let (now, later) = bytes.split_at(target.len());
-            target.copy_from_slice(now);
+            crate::copy::fill(target, now);
             (offset, bytes) = (offset + now.len() as u64, later);
         }
     }

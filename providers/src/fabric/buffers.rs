@@ -3,6 +3,7 @@
 use std::alloc::{self, Layout};
 use std::ptr::NonNull;
 
+use petasos_na::copy;
 use petasos_na::provider::Span;
 
 use super::ofi::{Local, Region};
@@ -44,9 +45,7 @@ impl Buffer {
         let room = limit.min(self.layout.size()).saturating_sub(self.len);
         let (fits, rest) = bytes.split_at(bytes.len().min(room));
         // SAFETY: that much room follows `len`, and `bytes` cannot borrow from it.
-        unsafe {
-            self.start.add(self.len).as_ptr().copy_from_nonoverlapping(fits.as_ptr(), fits.len())
-        };
+        unsafe { copy::raw(fits.as_ptr(), self.start.add(self.len).as_ptr(), fits.len()) };
         self.len += fits.len();
         rest
     }

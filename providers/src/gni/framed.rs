@@ -123,7 +123,7 @@ impl Link {
             (&DATA, bytes) => {
                 let (_, rest) = self.gets.front_mut()?;
                 // SAFETY: a GET's destination is ours to write until we complete it.
-                unsafe { rest.part(0, bytes.len())?.as_mut_slice() }.copy_from_slice(bytes);
+                petasos_na::copy::fill(unsafe { rest.part(0, bytes.len())?.as_mut_slice() }, bytes);
                 *rest = rest.part(bytes.len(), rest.len() - bytes.len())?;
                 if rest.is_empty() {
                     above.completed(self.gets.pop_front()?.0, Ok(()));

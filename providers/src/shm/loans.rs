@@ -12,7 +12,7 @@ use std::sync::atomic::fence;
 use petasos_na::provider::{
     Access, Arena, ConnId, Direction, Grant, OpId, Registration, Rma, Sink, Span,
 };
-use petasos_na::{Error, ErrorKind, Result};
+use petasos_na::{Error, ErrorKind, Result, copy};
 
 use super::conn::{Conn, MAX_POOLS};
 use super::segment::{Half, MAX_LOANS};
@@ -108,7 +108,7 @@ impl Conn {
         let source = source.ok_or(io::ErrorKind::NotFound)?;
         // SAFETY: `source` lies in a mapping that cannot shrink, and the caller of `start` keeps
         // `local` valid. If the owner writes meanwhile, the loan has ended and the copy is erased.
-        unsafe { source.as_ptr().copy_to_nonoverlapping(local.as_ptr(), local.len()) };
+        unsafe { copy::raw(source.as_ptr(), local.as_ptr(), local.len()) };
         Ok(())
     }
 

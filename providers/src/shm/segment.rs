@@ -5,6 +5,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
+use petasos_na::copy;
 use petasos_na::provider::{Mapping, PLACED_HEAD};
 
 use super::ring::{Control, Memory, SLOT_WORDS, Word};
@@ -109,15 +110,13 @@ impl Memory for Half {
     fn write(&self, offset: usize, from: &[u8]) {
         // SAFETY: `bytes` checks the range, and no reference to those bytes ever exists. A peer
         // that breaks the protocol can only change what it reads itself.
-        unsafe { from.as_ptr().copy_to_nonoverlapping(self.bytes(offset, from.len()), from.len()) }
+        unsafe { copy::raw(from.as_ptr(), self.bytes(offset, from.len()), from.len()) }
     }
 
     fn read(&self, offset: usize, into: &mut [u8]) {
         // SAFETY: as above. A peer that writes meanwhile can only garble this private copy, which
         // is validated afterwards.
-        unsafe {
-            self.bytes(offset, into.len()).copy_to_nonoverlapping(into.as_mut_ptr(), into.len())
-        }
+        unsafe { copy::raw(self.bytes(offset, into.len()), into.as_mut_ptr(), into.len()) }
     }
 }
 
@@ -156,6 +155,8 @@ impl Word for AtomicU64 {
     #[inline]
     fn expect_load(&self) {
         prefetch!(self, "prefetcht0 [{}]");
+        #[cfg(not(target_arch = "x86_64"))]
+        std::hint::black_box(self.load(Ordering::Relaxed));
     }
 
     #[inline]

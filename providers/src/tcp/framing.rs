@@ -2,7 +2,7 @@
 
 use petasos_na::engine::Payload;
 use petasos_na::provider::{ConnId, PLACED_HEAD, Sink};
-use petasos_na::{Error, ErrorKind, Result};
+use petasos_na::{Error, ErrorKind, Result, copy};
 
 /// The longest frame: 512 KiB of data with its head.
 pub(crate) const MAX_FRAME: usize = (512 << 10) + PLACED_HEAD;
@@ -58,7 +58,7 @@ impl Framing {
             let used = if let Some(placing) = &self.placing {
                 let count = bytes.len().min(placing.len - placing.arrived);
                 if let Some(destination) = self.destination(conn, sink) {
-                    destination[..count].copy_from_slice(&bytes[..count]);
+                    copy::fill(destination, &bytes[..count]);
                 }
                 self.advance(conn, count, sink);
                 count
@@ -86,7 +86,7 @@ impl Framing {
         };
         let used = bytes.len().min(goal - self.partial.len());
         self.partial.reuse_for(goal);
-        self.partial.extend_from_slice(&bytes[..used]);
+        copy::append(&mut self.partial, &bytes[..used]);
         let Some(size) = size(&self.partial)? else { return Ok(used) };
         let (frame, rest) = (&self.partial[PREFIX..], size - self.partial.len());
         if rest == 0 {

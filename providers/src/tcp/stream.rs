@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use petasos_na::provider::{ConnId, Full, Sink};
-use petasos_na::{Error, ErrorKind, Result};
+use petasos_na::{Error, ErrorKind, Result, copy};
 use rustix::io::Errno;
 use rustix::net::{RecvAncillaryBuffer, RecvFlags};
 use socket2::{Socket, TcpKeepalive};
@@ -61,7 +61,7 @@ impl Stream {
         self.out.extend_from_slice(&((head.len() + body.len()) as u32).to_le_bytes());
         self.out.extend_from_slice(head);
         if self.out.len() + body.len() < GATHER {
-            self.out.extend_from_slice(body);
+            copy::append(&mut self.out, body);
         } else {
             self.write(body, spare);
         }
@@ -101,7 +101,7 @@ impl Stream {
         if self.blocked {
             let of_gathered = taken.min(gathered.len());
             self.written += of_gathered;
-            self.out.extend_from_slice(&body[taken - of_gathered..]);
+            copy::append(&mut self.out, &body[taken - of_gathered..]);
         } else {
             self.out.clear();
             self.written = 0;
