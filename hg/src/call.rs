@@ -1,6 +1,7 @@
 //! A call, as its handler sees it.
 
 use std::cell::RefCell;
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,13 +15,14 @@ use crate::{EngineHandle, Operation, Peer, PeerInfo, Result};
 ///
 /// Transfers made through it, and any operation made while its handler runs, inherit its deadline
 /// and its cancellation. A handler is never interrupted: it sees those operations fail, or asks.
-#[derive(Clone, Debug)]
-pub struct Call(
-    /// `None` only while it is dropped.
-    Option<Box<Facts>>,
-);
+#[derive(Clone)]
+pub struct Call(Recycled);
 
-#[derive(Clone, Debug)]
+/// Facts that become their engine's [`Spare`] when dropped. `None` only then.
+#[derive(Clone)]
+struct Recycled(Option<Box<Facts>>);
+
+#[derive(Clone)]
 struct Facts {
     engine: EngineHandle,
     caller: Arc<PeerInfo>,
@@ -65,13 +67,13 @@ impl Spare {
     }
 }
 
-impl Drop for Call {
+impl Drop for Recycled {
     #[inline]
     fn drop(&mut self) {
-        let engine = Arc::as_ptr(&self.engine().0).addr();
+        let engine = self.0.as_ref().map(|facts| Arc::as_ptr(&facts.engine.0).addr());
         let _ = SPARE.try_with(|spare| {
             let mut spare = spare.borrow_mut();
-            if spare.engine == engine {
+            if Some(spare.engine) == engine {
                 std::mem::swap(&mut spare.facts, &mut self.0);
             }
         });
@@ -85,21 +87,23 @@ impl Call {
         let Ok(Some(mut facts)) = SPARE.try_with(|spare| spare.borrow_mut().facts.take()) else {
             return Self::allocate(engine, caller, *parent);
         };
+        debug_assert!(Arc::ptr_eq(&facts.engine.0, &engine.0));
         if !Arc::ptr_eq(&facts.caller, caller) {
             facts.caller = caller.clone();
         }
         facts.parent = *parent;
-        Self(Some(facts))
+        Self(Recycled(Some(facts)))
     }
 
     #[cold]
     fn allocate(engine: &EngineHandle, caller: &Arc<PeerInfo>, parent: Parent) -> Self {
-        Self(Some(Box::new(Facts { engine: engine.clone(), caller: caller.clone(), parent })))
+        let facts = Facts { engine: engine.clone(), caller: caller.clone(), parent };
+        Self(Recycled(Some(Box::new(facts))))
     }
 
     #[inline]
     fn facts(&self) -> &Facts {
-        self.0.as_deref().expect("only the drop takes them")
+        self.0.0.as_deref().expect("only the drop takes them")
     }
 
     /// The engine that is serving it.
@@ -147,3 +151,9 @@ impl Call {
 }
 
 remote_memory!(Call);
+
+impl fmt::Debug for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Call").field("caller", self.caller()).finish_non_exhaustive()
+    }
+}

@@ -150,7 +150,7 @@ fn run_inline<A, R, E, F, Fut>(
     serving: &mut Serving<'_>,
     mut payload: Payload,
     handler: &F,
-    spare: &mut Option<Pin<Box<Option<Fut>>>>,
+    idle_slot: &mut Option<Pin<Box<Option<Fut>>>>,
 ) where
     A: DeserializeOwned,
     R: Serialize,
@@ -159,7 +159,7 @@ fn run_inline<A, R, E, F, Fut>(
     Fut: Future<Output = Result<R, E>> + Send + 'static,
 {
     let (parent, span) = (serving.parent, serving.span());
-    let mut slot = spare.take().unwrap_or_else(|| Box::pin(None));
+    let mut slot = idle_slot.take().unwrap_or_else(|| Box::pin(None));
     let first = {
         let _entered = span.enter();
         parent.enter_async(|| {
@@ -175,7 +175,7 @@ fn run_inline<A, R, E, F, Fut>(
     match first {
         Ok(Poll::Ready(succeeded)) => {
             serving.answer(Ok(succeeded), payload);
-            *spare = Some(slot);
+            *idle_slot = Some(slot);
         }
         Ok(Poll::Pending) => {
             let (mut answer, parent) = (serving.defer(), *parent);

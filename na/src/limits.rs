@@ -48,8 +48,8 @@ pub struct Limits {
     pub max_pending: usize,
     /// How many links there may be before new peers are refused. 65,536.
     pub max_peers: usize,
-    /// How many bytes of transfers may be in messages, or in a TCP stream, on one link at once. A
-    /// call on that link waits behind at most this much; raise it on a long, fast network. 2 MiB.
+    /// How many bytes of transfers may be in messages on one link at once, and so ahead of a call on
+    /// it; raise it on a long, fast network. On `ofi+tcp` one-sided reads get as much again. 2 MiB.
     #[serde(with = "size")]
     pub bulk_window: u64,
     /// How much memory may be quarantined before one-sided access is suspended. 1 GiB.

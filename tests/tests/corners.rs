@@ -266,6 +266,36 @@ fn handler_that_panics_again_in_its_drop_costs_no_other_call() {
 }
 
 #[test]
+fn task_that_panics_in_its_drop_aborts_nothing_whether_it_ends_or_the_engine_does() {
+    const WAIT: Rpc<bool, ()> = Rpc::new("wait");
+    struct Bomb;
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            resume_unwind(Box::new("dropped"))
+        }
+    }
+    let engine = Engine::builder().background(false).build().unwrap();
+    let handler = |_, ends: bool| {
+        let (bomb, mut waited) = (Bomb, false);
+        std::future::poll_fn(move |context| {
+            let _held = &bomb;
+            if std::mem::replace(&mut waited, true) && ends {
+                return Poll::Ready(Ok(()));
+            } else if ends {
+                context.waker().wake_by_ref();
+            }
+            Poll::Pending
+        })
+    };
+    engine.register(WAIT, handler).unwrap();
+    let own = engine.local_peer().unwrap();
+    let endless = own.call(WAIT, &false).start();
+    own.call(WAIT, &true).wait().unwrap();
+    drop(engine);
+    assert!(endless.wait().is_err());
+}
+
+#[test]
 fn growing_crowd_on_udp_sheds_the_peer_that_is_silent_and_no_other() {
     const WHO: Rpc<(), ()> = Rpc::new("who");
     let rig = Rig::new("udp://127.0.0.1:0", Mode::Background);

@@ -158,6 +158,7 @@ impl<T, E: From<Error>> Pending<T, E> {
         }
     }
 
+    /// A reply is decoded where it lies, which saves moving the outcome.
     #[inline(always)]
     fn conclude(&mut self, outcome: &mut Result<Outcome>) -> Result<T, E> {
         let (_, finish) = self.running.take().ok_or_else(taken)?;
@@ -212,7 +213,7 @@ impl Node {
             return Poll::Ready(outcome);
         }
         let ticket = state.tickets.table.get_mut(id).ok_or_else(taken)?;
-        // A handler's first poll has no waker, and is followed by one that has.
+        // A handler's first poll has the no-op waker, which is not worth storing.
         if !ticket.waker.as_ref().unwrap_or(Waker::noop()).will_wake(waker) {
             _replaced = ticket.waker.replace(waker.clone());
         }

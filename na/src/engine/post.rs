@@ -100,7 +100,8 @@ impl fmt::Debug for Work {
 }
 
 impl Node {
-    /// Starts `work`, unless this is a forked child. It keeps what must be dropped outside the lock.
+    /// Starts `work`, unless this is a forked child. What must be dropped outside the lock stays in
+    /// `work`. The arguments come by reference, since copying what was just written stalls the processor.
     pub(super) fn post(
         self: &Arc<Self>,
         work: &mut Work,

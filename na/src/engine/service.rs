@@ -62,7 +62,12 @@ impl Requests {
 
     /// Returns whether the request was there.
     pub(crate) fn remove(&mut self, id: ServedId) -> bool {
-        self.list.extract_if(.., |(_, request)| request.call.served == id).next().is_some()
+        let found = self.list.extract_if(.., |(_, it)| it.call.served == id).next().is_some();
+        // No round clears an empty list, and its senders must not pile up.
+        if self.list.is_empty() {
+            self.clear();
+        }
+        found
     }
 
     /// Empties it. The last sender stays, since it mostly sends the next request too.
@@ -114,4 +119,28 @@ pub struct PeerChange {
     pub peer: Arc<PeerInfo>,
     /// Why it ended.
     pub error: Option<Error>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::addr::{Addr, Endpoint};
+    use crate::table::Table;
+    use crate::time::Time;
+
+    #[test]
+    fn senders_of_cancelled_requests_do_not_pile_up() {
+        let (mut links, mut calls) = (Table::default(), Table::default());
+        let mut requests = Requests::default();
+        for _ in 0..10 {
+            let (link, addr, remote) =
+                (links.insert(()), Addr::default(), Endpoint::new("sim", "a"));
+            let sender =
+                Arc::new(PeerInfo { link, incarnation: 1, addr, remote, credentials: None });
+            let call = Parent { node: 1, served: calls.insert(()), deadline: Time::NEVER };
+            requests.push(&sender, Request { call, one_way: false, payload: Payload::default() });
+            assert!(requests.remove(call.served));
+        }
+        assert_eq!(requests.senders.len(), 1);
+    }
 }

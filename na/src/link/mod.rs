@@ -168,7 +168,9 @@ impl State {
                 Ok(())
             }
             Kind::Done => self.on_done(id, head, rest),
-            _ => Err(violation("a second handshake")),
+            Kind::Hello | Kind::Proof => Err(violation("a second handshake")),
+            // `on_frame` has taken these.
+            Kind::Request | Kind::Reply | Kind::Bye => Ok(()),
         }
     }
 }

@@ -2,7 +2,9 @@
 
 use std::future::Future;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
 use std::sync::{Arc, Weak};
+use std::task::{Context, Poll};
 
 use async_task::Builder;
 use slab::Slab;
@@ -38,16 +40,35 @@ pub(super) fn run(task: Runnable) -> usize {
     key
 }
 
+/// A future that keeps a panic in its drop from `async_task`, which would abort the process.
+struct Contained<F>(Option<F>);
+
+impl<F: Future<Output = ()> + Unpin> Future for Contained<F> {
+    type Output = ();
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
+        self.0.as_mut().map_or(Poll::Ready(()), |future| Pin::new(future).poll(context))
+    }
+}
+
+impl<F> Drop for Contained<F> {
+    fn drop(&mut self) {
+        let _ = catch_unwind(AssertUnwindSafe(|| drop(self.0.take())));
+    }
+}
+
 impl Node {
     /// Runs `future` in the progress loop, until it ends or the engine closes.
-    pub fn spawn(self: &Arc<Self>, future: impl Future<Output = ()> + Send + 'static) {
+    pub fn spawn(self: &Arc<Self>, future: impl Future<Output = ()> + Unpin + Send + 'static) {
         let Ok(mut state) = self.lock() else { return };
         if state.life == Life::Closed {
             return state.garbage.push(Box::new(future));
         }
         let (node, builder) =
             (Arc::downgrade(self), Builder::new().metadata(state.tasks.0.vacant_key()));
-        let (runnable, task) = builder.spawn(|_| future, move |runnable| schedule(&node, runnable));
+        let (runnable, task) =
+            builder.spawn(|_| Contained(Some(future)), move |runnable| schedule(&node, runnable));
         state.tasks.0.insert(task);
         state.batch.tasks.push(runnable);
     }

@@ -69,6 +69,7 @@ pub(crate) struct Shm {
     opened: Vec<(usize, Endpoint)>,
     unflushed: Vec<usize>,
     reads: VecDeque<loans::Read>,
+    /// Whether the last poll left its share of `reads` to the next.
     copy_put_off: bool,
     /// The last loan key. It starts at random, and its low bits are free for the loan's index.
     next_key: u64,

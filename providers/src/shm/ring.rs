@@ -226,7 +226,7 @@ impl<M: Memory> Reader<M> {
     /// The length that the next frame claims, if there is one. Check it against `MAX_FRAME`.
     #[inline]
     pub fn peek(&self) -> Option<usize> {
-        // Pairs with the release in `Writer::store`.
+        // Pairs with the release in `Writer::publish`.
         let first = self.slot()[0].load(Acquire);
         if first >> SEQUENCE_SHIFT != self.consumed.sequence() {
             return None;

@@ -27,8 +27,8 @@ const READ_BUFFER: usize = 64 << 10;
 /// While one connection has all the traffic it is read directly, which saves a system call on each
 /// message, and the others are looked at this often.
 const POLL_INTERVAL: Duration = Duration::from_micros(10);
-/// After this many such reads with no sleep between them it leaves the poller, which costs each
-/// packet a callback in the kernel.
+/// Being in the poller costs each packet a callback in the kernel. So the connection leaves it after
+/// this many such reads with no sleep between them.
 const READS_TO_LEAVE: u32 = 64;
 
 pub(crate) struct Tcp {
@@ -42,6 +42,7 @@ pub(crate) struct Tcp {
     spare: Vec<u8>,
     /// The only connection that was ready at the last poll that found any.
     lone: Option<usize>,
+    /// How many direct reads have found something since the last sleep or change of `lone`.
     lone_reads: u32,
     /// The connection that may have left the poller. Each look at the poller reads it too.
     apart: Option<usize>,
@@ -147,7 +148,7 @@ impl Tcp {
         moved
     }
 
-    /// Puts that connection back into the poller.
+    /// Puts the connection that is `apart` back into the poller.
     fn rejoin(&mut self) {
         self.lone_reads = 0;
         self.apart.take_if(|id| {

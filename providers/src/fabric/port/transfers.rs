@@ -34,6 +34,13 @@ pub(super) struct Transfers {
 }
 
 impl Transfers {
+    /// One may always be in flight. More must fit the window, and wait while operations are `scarce`.
+    fn may_post(&self, transfer: &Transfer, window: usize, scarce: bool) -> bool {
+        let fits =
+            self.posted < MAX_TRANSFERS && self.posted_bytes + transfer.local.len() <= window;
+        self.posted == 0 || fits && !scarce
+    }
+
     pub fn completed(&mut self, transfer: &Transfer) {
         self.posted -= 1;
         self.posted_bytes -= transfer.local.len();
@@ -124,11 +131,7 @@ impl Port {
         while let connection = &mut self.connections[conn.0]
             && let Some(&transfer) = connection.transfers.waiting.front()
             && connection.failure.is_none()
-            && let Transfers { posted, posted_bytes, .. } = connection.transfers
-            && (posted == 0
-                || posted < MAX_TRANSFERS
-                    && posted_bytes + transfer.local.len() <= self.window
-                    && !self.operations.are_scarce())
+            && connection.transfers.may_post(&transfer, self.window, self.operations.are_scarce())
         {
             let Transfer { direction, registration, local: span, remote, .. } = transfer;
             let target = connection.path.target(&self.device.shared);
