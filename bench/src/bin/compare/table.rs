@@ -63,8 +63,10 @@ fn tcp() -> Vec<Row> {
 fn libfabric() -> Vec<Row> {
     let petasos = Contender::Petasos(Petasos::new("ofi+tcp", Waiting::Spinning));
     let row = |name, work, ratio| Row::new(name, work, petasos).at_least(ratio, MERCURY_TCP);
+    let connected = Contender::Petasos(Petasos::new("ofi+tcp+msg", Waiting::Spinning));
     vec![
         row("ofi+tcp, round trip", Work::ROUND_TRIP, 1.0),
+        Row::new("ofi+tcp+msg, round trip", Work::ROUND_TRIP, connected).beside(MERCURY_TCP),
         row("ofi+tcp, 64 in flight", Work::RATE, 5.0),
         row("ofi+tcp, pull 16 x 1 MiB", Work::PULL, 1.0),
         row("ofi+tcp, push 16 x 1 MiB", Work::PUSH, 1.0),
