@@ -16,7 +16,9 @@ use crate::{EngineHandle, Operation, Peer, PeerInfo, Result};
 /// Transfers made through it, and any operation made while its handler runs, inherit its deadline
 /// and its cancellation. A handler is never interrupted: it sees those operations fail, or asks.
 #[derive(Clone)]
-pub struct Call(Recycled);
+pub struct Call {
+    facts: Recycled,
+}
 
 /// Facts that become their engine's [`Spare`] when dropped. `None` only then.
 #[derive(Clone)]
@@ -92,18 +94,18 @@ impl Call {
             facts.caller = caller.clone();
         }
         facts.parent = *parent;
-        Self(Recycled(Some(facts)))
+        Self { facts: Recycled(Some(facts)) }
     }
 
     #[cold]
     fn allocate(engine: &EngineHandle, caller: &Arc<PeerInfo>, parent: Parent) -> Self {
         let facts = Facts { engine: engine.clone(), caller: caller.clone(), parent };
-        Self(Recycled(Some(Box::new(facts))))
+        Self { facts: Recycled(Some(Box::new(facts))) }
     }
 
     #[inline]
     fn facts(&self) -> &Facts {
-        self.0.0.as_deref().expect("only the drop takes them")
+        self.facts.0.as_deref().expect("only the drop takes them")
     }
 
     /// The engine that is serving it.

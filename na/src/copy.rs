@@ -1,8 +1,4 @@
-//! Copying bytes without meeting `memcpy`'s worst case.
-//!
-//! On AMD processors `rep movsb` is up to twenty times slower if its target lies a few bytes after its
-//! source, counted within a page. Adding a header to a buffer, or taking one off, often comes to just
-//! that. glibc uses the instruction only for long copies, so those then go in steps.
+//! Copying bytes without meeting `memcpy`'s worst cases, both of which are on AMD processors.
 
 const PAGE: usize = 4096;
 const SLOW_DISTANCES: std::ops::Range<usize> = 1..32;
@@ -10,6 +6,10 @@ const SLOW_DISTANCES: std::ops::Range<usize> = 1..32;
 const STEP: usize = 2048;
 
 /// As [`std::ptr::copy_nonoverlapping`].
+///
+/// `rep movsb` is up to twenty times slower if its target lies a few bytes after its source, counted
+/// within a page. Adding a header to a buffer, or taking one off, often comes to just that. glibc
+/// uses the instruction only for long copies, so those then go in steps.
 ///
 /// # Safety
 ///
@@ -30,6 +30,47 @@ pub unsafe fn raw(from: *const u8, to: *mut u8, len: usize) {
         } else {
             from.copy_to_nonoverlapping(to, len);
         }
+    }
+}
+
+/// The same, into memory that only another core will read.
+///
+/// AMD's cores come in groups with a cache each, and one group fetches what another has written at a
+/// quarter of the speed of main memory. So there a copy of a page or more goes past the cache. For
+/// less, that costs two cores of one group more than it saves the others.
+///
+/// # Safety
+///
+/// As for [`raw`].
+#[inline(always)]
+pub unsafe fn for_another_core(from: *const u8, to: *mut u8, len: usize) {
+    // Only AMD has SSE4a.
+    #[cfg(target_arch = "x86_64")]
+    if len >= PAGE && is_x86_feature_detected!("sse4a") {
+        // SAFETY: the caller's promise.
+        return unsafe { past_the_cache(from, to, len) };
+    }
+    // SAFETY: the caller's promise.
+    unsafe { raw(from, to, len) }
+}
+
+/// Writes whole cache lines with non-temporal stores, and what lies around them as usual.
+#[cfg(target_arch = "x86_64")]
+#[inline(never)]
+unsafe fn past_the_cache(from: *const u8, to: *mut u8, len: usize) {
+    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+    const LINE: usize = 64;
+    let start = (to.addr().wrapping_neg() % LINE).min(len);
+    let end = len - (len - start) % LINE;
+    // SAFETY: the three parts make up the caller's copy, and the middle one's target is aligned.
+    // The fence orders its stores before whatever publishes them.
+    unsafe {
+        from.copy_to_nonoverlapping(to, start);
+        for at in (start..end).step_by(size_of::<__m128i>()) {
+            _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
+        }
+        from.add(end).copy_to_nonoverlapping(to.add(end), len - end);
+        _mm_sfence();
     }
 }
 
@@ -56,6 +97,21 @@ pub fn append(buffer: &mut Vec<u8>, bytes: &[u8]) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    #[cfg(target_arch = "x86_64")]
+    fn copies_past_the_cache_are_exact_at_every_alignment() {
+        let source: Vec<u8> = (0..250).collect();
+        for (start, len) in
+            (0..64).flat_map(|start| [0, 1, 63, 64, 65, 250].map(|len| (start, len)))
+        {
+            let (mut target, mut expected) = ([255; 320], [255; 320]);
+            expected[start..][..len].copy_from_slice(&source[..len]);
+            // SAFETY: both have `len` bytes.
+            unsafe { past_the_cache(source.as_ptr(), target[start..].as_mut_ptr(), len) };
+            assert_eq!(target, expected);
+        }
+    }
 
     #[test]
     fn copies_are_exact_at_every_distance() {

@@ -110,7 +110,7 @@ impl Memory for Half {
     fn write(&self, offset: usize, from: &[u8]) {
         // SAFETY: `bytes` checks the range, and no reference to those bytes ever exists. A peer
         // that breaks the protocol can only change what it reads itself.
-        unsafe { copy::raw(from.as_ptr(), self.bytes(offset, from.len()), from.len()) }
+        unsafe { copy::for_another_core(from.as_ptr(), self.bytes(offset, from.len()), from.len()) }
     }
 
     fn read(&self, offset: usize, into: &mut [u8]) {
