@@ -23,9 +23,10 @@ pub unsafe fn raw(from: *const u8, to: *mut u8, len: usize) {
             unsafe { from.add(at).copy_to_nonoverlapping(to.add(at), STEP.min(len - at)) };
         }
     }
+    let distance = to.addr().wrapping_sub(from.addr()) % PAGE;
     // SAFETY: the caller's promise.
     unsafe {
-        if len > STEP && SLOW_DISTANCES.contains(&(to.addr().wrapping_sub(from.addr()) % PAGE)) {
+        if cfg!(target_arch = "x86_64") && len > STEP && SLOW_DISTANCES.contains(&distance) {
             in_steps(from, to, len);
         } else {
             from.copy_to_nonoverlapping(to, len);
@@ -101,15 +102,14 @@ mod tests {
     #[test]
     #[cfg(target_arch = "x86_64")]
     fn copies_past_the_cache_are_exact_at_every_alignment() {
-        let source: Vec<u8> = (0..250).collect();
-        for (start, len) in
-            (0..64).flat_map(|start| [0, 1, 63, 64, 65, 250].map(|len| (start, len)))
-        {
-            let (mut target, mut expected) = ([255; 320], [255; 320]);
-            expected[start..][..len].copy_from_slice(&source[..len]);
-            // SAFETY: both have `len` bytes.
-            unsafe { past_the_cache(source.as_ptr(), target[start..].as_mut_ptr(), len) };
-            assert_eq!(target, expected);
+        for len in [0, 1, 63, 64, 65, PAGE + 1] {
+            let source: Vec<u8> = (0..len).map(|index| (index % 251) as u8).collect();
+            for start in 0..64 {
+                let mut target = vec![255; start + len + 1];
+                // SAFETY: both have `len` bytes.
+                unsafe { past_the_cache(source.as_ptr(), target[start..].as_mut_ptr(), len) };
+                assert_eq!(target, [&vec![255; start], &source[..], &[255]].concat());
+            }
         }
     }
 

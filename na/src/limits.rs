@@ -49,7 +49,8 @@ pub struct Limits {
     /// How many links there may be before new peers are refused. 65,536.
     pub max_peers: usize,
     /// How many bytes of transfers may be in messages on one link at once, and so ahead of a call on
-    /// it; raise it on a long, fast network. On `ofi+tcp` one-sided reads get as much again. 2 MiB.
+    /// it; raise it on a long, fast network. Over libfabric's TCP providers one-sided reads get as
+    /// much again. 2 MiB.
     #[serde(with = "size")]
     pub bulk_window: u64,
     /// How much memory may be quarantined before one-sided access is suspended. 1 GiB.

@@ -271,7 +271,8 @@ fn task_that_panics_in_its_drop_aborts_nothing_whether_it_ends_or_the_engine_doe
     struct Bomb;
     impl Drop for Bomb {
         fn drop(&mut self) {
-            resume_unwind(Box::new("dropped"))
+            // So the panic's payload panics as well.
+            resume_unwind(Box::new(Bomb))
         }
     }
     let engine = Engine::builder().background(false).build().unwrap();

@@ -54,7 +54,10 @@ impl<F: Future<Output = ()> + Unpin> Future for Contained<F> {
 
 impl<F> Drop for Contained<F> {
     fn drop(&mut self) {
-        let _ = catch_unwind(AssertUnwindSafe(|| drop(self.0.take())));
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| drop(self.0.take()))) {
+            // What a panic carries can panic in its drop too.
+            let _ = catch_unwind(AssertUnwindSafe(|| drop(panic))).map_err(std::mem::forget);
+        }
     }
 }
 

@@ -54,6 +54,7 @@ pub(crate) trait Memory {
 
     fn control(&self, word: Control) -> &Self::Word;
     fn slot(&self, index: usize) -> &[Self::Word; SLOT_WORDS];
+    /// A later release store must cover these bytes, so stores that go past the cache are fenced here.
     fn write(&self, offset: usize, from: &[u8]);
     fn read(&self, offset: usize, into: &mut [u8]);
 }

@@ -120,7 +120,7 @@ impl Memory for Half {
     }
 }
 
-/// Unlike a load, this does not hold up the instructions after it.
+/// Unlike a load, this does not hold up the instructions after it. It is empty but on x86-64.
 macro_rules! prefetch {
     ($word:ident, $x86_64:literal) => {
         // SAFETY: a prefetch changes nothing, and cannot fault.
