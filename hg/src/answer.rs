@@ -1,12 +1,10 @@
 //! Answering a call exactly once, whatever its handler does.
 
-use std::any::Any;
 use std::fmt;
 use std::marker::PhantomData;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use petasos_na::engine::{Parent, Payload, Reply};
+use petasos_na::engine::{Parent, Payload, Reply, catch};
 use petasos_na::log;
 use petasos_na::provider::{ErrorExt, Time};
 use serde::Serialize;
@@ -145,14 +143,12 @@ impl Drop for Answer {
 /// Runs the program's code, and turns a panic into the error for the caller.
 #[inline]
 pub(crate) fn contain<T>(code: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(code)).unwrap_or_else(|panic| Err(panicked(&*panic)))
+    catch(code).unwrap_or_else(|message| Err(panicked(&message)))
 }
 
 #[cold]
-fn panicked(panic: &(dyn Any + Send)) -> Error {
-    let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
-    let text = format!("the handler panicked: {}", text.unwrap_or("no message"));
-    Error::new(ErrorKind::HandlerFailed, text).mark_as_run()
+fn panicked(message: &str) -> Error {
+    Error::new(ErrorKind::HandlerFailed, format!("the handler panicked: {message}")).mark_as_run()
 }
 
 /// The reply to a call, to be sent later and from any thread. Dropping it sends an error.

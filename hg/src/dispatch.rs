@@ -3,7 +3,7 @@
 use std::iter::Peekable;
 use std::sync::Arc;
 
-use petasos_na::engine::{PeerChange, Reply, Request, Requests, Service, Target};
+use petasos_na::engine::{PeerChange, Reply, Request, Requests, Service, Target, catch};
 use zerocopy::FromBytes;
 
 use crate::answer::{Serving, contain};
@@ -98,7 +98,9 @@ impl Service for Dispatcher {
             Some(cause) => PeerEvent::Disconnected { info, cause },
         };
         let observers = self.engine.attached(|attached| Ok(attached.observers.clone()));
-        observers.unwrap_or_default().iter().for_each(|observer| observer(event.clone()));
+        for observer in observers.unwrap_or_default() {
+            let _ = catch(|| observer(event.clone()));
+        }
     }
 }
 

@@ -1,12 +1,11 @@
 //! Registering handlers, and how each kind is run.
 
 use std::future::{Future, poll_fn};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use petasos_na::engine::{Parent, Payload, World};
+use petasos_na::engine::{Parent, Payload, World, catch};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tracing::Span;
@@ -45,7 +44,7 @@ impl EngineHandle {
                 None => run_inline(serving, payload, &handler, &mut slot),
                 Some(spawn) => match contain(|| Ok(task_for(serving, payload, handler.clone()))) {
                     // If this panics or drops the task, the task's answer goes out as an error.
-                    Ok(task) => _ = catch_unwind(AssertUnwindSafe(|| spawn(Box::pin(task)))),
+                    Ok(task) => _ = catch(|| spawn(Box::pin(task))),
                     Err(error) => serving.fail(error),
                 },
             }),
@@ -100,7 +99,7 @@ impl EngineHandle {
                     // If it panics, the responder is dropped and answers.
                     Ok(args) => {
                         let responder = Responder::new(serving.defer());
-                        let _ = catch_unwind(AssertUnwindSafe(|| handler(call, args, responder)));
+                        let _ = catch(|| handler(call, args, responder));
                     }
                     Err(error) => serving.fail(error),
                 });

@@ -1,12 +1,11 @@
 //! The handlers of an engine, by RPC.
 
 use std::collections::BTreeMap;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, TryLockError};
 
-use petasos_na::engine::Payload;
+use petasos_na::engine::{Payload, catch};
 
 use crate::answer::Serving;
 use crate::rpc::Header;
@@ -44,7 +43,7 @@ impl Entry {
             run(handler, sampler);
         }
         if self.is_retired() {
-            let _ = catch_unwind(AssertUnwindSafe(|| self.retire()));
+            let _ = catch(|| self.retire());
         }
     }
 

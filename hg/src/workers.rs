@@ -1,9 +1,9 @@
 //! The threads that run blocking handlers.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread;
 
 use crossbeam_channel::Sender;
+use petasos_na::engine::catch;
 
 use crate::{Error, Result};
 
@@ -29,7 +29,7 @@ impl Workers {
         let (queue, jobs) = crossbeam_channel::unbounded::<Job>();
         for _ in 0..self.count {
             let jobs = jobs.clone();
-            let work = move || jobs.iter().for_each(|job| _ = catch_unwind(AssertUnwindSafe(job)));
+            let work = move || jobs.iter().for_each(|job| _ = catch(job));
             let started = thread::Builder::new().name("petasos-worker".into()).spawn(work);
             started.map_err(|error| Error::from(error).context("cannot start a worker thread"))?;
         }

@@ -38,6 +38,7 @@ mod state;
 mod table;
 mod time;
 mod units;
+mod unwind;
 
 pub use addr::{Addr, ToAddr};
 pub use engine::operation::{Operation, Pending};

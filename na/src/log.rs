@@ -5,8 +5,6 @@
 #[cfg_attr(feature = "unstable-provider", macro_export)]
 macro_rules! log {
     ($level:ident, $($event:tt)*) => {
-        drop(::std::panic::catch_unwind(::std::panic::AssertUnwindSafe(|| {
-            ::tracing::$level!($($event)*)
-        })))
+        drop($crate::engine::catch(|| ::tracing::$level!($($event)*)))
     };
 }

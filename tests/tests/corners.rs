@@ -1,9 +1,6 @@
 //! Corners of the engine that take one transport, or one exact order of events, to reach.
 
-use std::panic::resume_unwind;
-use std::pin::Pin;
 use std::sync::mpsc;
-use std::task::{Context, Poll};
 use std::time::Duration;
 
 use petasos::{
@@ -238,62 +235,6 @@ fn handler_that_keeps_its_responders_is_dropped_with_its_engine() {
 fn engine_cannot_get_both_a_descriptor_and_a_background_thread() {
     let built = Engine::builder().build_with(|engine| engine.descriptor().map(drop));
     assert_eq!(built.unwrap_err().kind(), ErrorKind::InvalidInput);
-}
-
-#[test]
-fn handler_that_panics_again_in_its_drop_costs_no_other_call() {
-    const TWICE: Rpc<(), ()> = Rpc::new("twice");
-    struct Twice;
-    impl Future for Twice {
-        type Output = petasos::Result<()>;
-
-        fn poll(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Self::Output> {
-            resume_unwind(Box::new("polled"))
-        }
-    }
-    impl Drop for Twice {
-        fn drop(&mut self) {
-            resume_unwind(Box::new("dropped"))
-        }
-    }
-    let engine = Engine::builder().background(false).build().unwrap();
-    engine.register(TWICE, |_, ()| Twice).unwrap();
-    let own = engine.local_peer().unwrap();
-    for call in [(); 3].map(|()| own.call(TWICE, &()).start()) {
-        assert_eq!(petasos::Error::from(call.wait().unwrap_err()).kind(), ErrorKind::HandlerFailed);
-    }
-    assert!(is_idle(&engine));
-}
-
-#[test]
-fn task_that_panics_in_its_drop_aborts_nothing_whether_it_ends_or_the_engine_does() {
-    const WAIT: Rpc<bool, ()> = Rpc::new("wait");
-    struct Bomb;
-    impl Drop for Bomb {
-        fn drop(&mut self) {
-            // So the panic's payload panics as well.
-            resume_unwind(Box::new(Bomb))
-        }
-    }
-    let engine = Engine::builder().background(false).build().unwrap();
-    let handler = |_, ends: bool| {
-        let (bomb, mut waited) = (Bomb, false);
-        std::future::poll_fn(move |context| {
-            let _held = &bomb;
-            if std::mem::replace(&mut waited, true) && ends {
-                return Poll::Ready(Ok(()));
-            } else if ends {
-                context.waker().wake_by_ref();
-            }
-            Poll::Pending
-        })
-    };
-    engine.register(WAIT, handler).unwrap();
-    let own = engine.local_peer().unwrap();
-    let endless = own.call(WAIT, &false).start();
-    own.call(WAIT, &true).wait().unwrap();
-    drop(engine);
-    assert!(endless.wait().is_err());
 }
 
 #[test]

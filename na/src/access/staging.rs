@@ -2,7 +2,6 @@
 //!
 //! The copy between that buffer and the storage runs outside the lock, as a job of the round.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use crate::error::{Error, Result};
@@ -11,6 +10,7 @@ use crate::link::LinkId;
 use crate::memory::Backing;
 use crate::provider::{Direction, OpId};
 use crate::state::State;
+use crate::unwind::catch;
 
 use super::piece::Step;
 
@@ -61,12 +61,11 @@ impl StagingJob {
     pub fn run(&mut self) {
         let Some(backing) = self.backing.take() else { return };
         let stage = &mut self.stage[..self.len];
-        let copy = AssertUnwindSafe(|| match self.direction {
+        let copy = || match self.direction {
             Direction::Pull => backing.write(self.offset, stage),
             Direction::Push => backing.read(self.offset, stage),
-        });
-        let result =
-            catch_unwind(copy).unwrap_or_else(|_| Err(std::io::Error::other("it panicked")));
+        };
+        let result = catch(copy).unwrap_or_else(|_| Err(std::io::Error::other("it panicked")));
         let what = |error| Error::from(error).context("a copy to or from a file or device failed");
         self.result = result.map_err(what);
     }

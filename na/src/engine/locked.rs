@@ -1,13 +1,13 @@
 //! The engine's lock, and what must happen each time it is released.
 
 use std::ops::{Deref, DerefMut};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::task::Waker;
 use std::time::Duration;
 
 use super::mutex::{Guard, Mutex};
 use crate::state::{Life, State};
 use crate::time::Time;
+use crate::unwind::catch;
 
 const LONGEST_ASIDE: Duration = Duration::from_micros(50);
 
@@ -93,8 +93,8 @@ fn tidy_up(mut state: Guard<'_, State>) {
     let wakers = last_wakers(&mut state);
     drop(state);
     bell.into_iter().for_each(|bell| bell.ring());
-    garbage.into_iter().for_each(|item| _ = catch_unwind(AssertUnwindSafe(|| drop(item))));
-    wakers.into_iter().for_each(Waker::wake);
+    garbage.into_iter().for_each(|item| _ = catch(|| drop(item)));
+    wakers.into_iter().for_each(|waker| _ = catch(|| waker.wake()));
 }
 
 /// A closed engine has no more rounds, so its completions are delivered here.

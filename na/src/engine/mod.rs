@@ -24,3 +24,4 @@ pub use crate::progress::context::Parent;
 pub use crate::progress::{Hold, World};
 pub use crate::state::{Outcome, closed};
 pub use crate::units::{Size, duration, size};
+pub use crate::unwind::catch;

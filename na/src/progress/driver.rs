@@ -2,7 +2,6 @@
 
 use std::future::Future;
 use std::os::fd::{AsFd, OwnedFd};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -19,6 +18,7 @@ use crate::engine::{Locked, Node, Service};
 use crate::error::{Error, ErrorKind, Result};
 use crate::state::{Batch, Life, Outcome, State, TicketId};
 use crate::time::Time;
+use crate::unwind::catch;
 
 /// Why a thread runs the loop.
 #[derive(Clone, Copy)]
@@ -147,9 +147,9 @@ impl Node {
 
     /// The loop, for the thread that has the duty. Returns whether the last round moved anything.
     pub(super) fn drive(&self, state: &mut Locked<'_>, until: Until<'_>) -> bool {
-        let rounds = AssertUnwindSafe(|| self.run_rounds(state, until));
+        let rounds = || self.run_rounds(state, until);
         // User code is contained further in, so this is a bug of ours. It must not hang the waiters.
-        context::enter_loop(self.number(), || catch_unwind(rounds)).unwrap_or_else(|_| {
+        context::enter_loop(self.number(), || catch(rounds)).unwrap_or_else(|_| {
             state.relock();
             state.duty.in_round = false;
             state.close();
@@ -248,17 +248,16 @@ fn wait_on(bell: &Bell, descriptors: &[Arc<OwnedFd>], timeout: Option<Duration>)
 /// Runs a batch. A panic in user code must not end the loop or lose the rest.
 #[inline]
 fn run(batch: &mut Batch, service: Option<&mut (dyn Service + 'static)>) {
-    let contain = |step: &mut dyn FnMut()| _ = catch_unwind(AssertUnwindSafe(step));
     if let Some(service) = service {
         // A peer comes before its calls, and leaves after them.
         for change in batch.changes.extract_if(.., |change| change.error.is_none()) {
-            contain(&mut || service.peer_changed(change.clone()));
+            let _ = catch(|| service.peer_changed(change));
         }
         if !batch.requests.is_empty() {
-            contain(&mut || service.serve(&mut batch.requests, &mut batch.replies));
+            let _ = catch(|| service.serve(&mut batch.requests, &mut batch.replies));
         }
         for change in batch.changes.drain(..) {
-            contain(&mut || service.peer_changed(change.clone()));
+            let _ = catch(|| service.peer_changed(change));
         }
     }
     batch.requests.clear();

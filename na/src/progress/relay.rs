@@ -4,11 +4,12 @@
 //! task and sleep, and so on for each. So the wakers are left where that task finds them.
 
 use std::collections::VecDeque;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
+
+use crate::unwind::catch;
 
 #[derive(Default)]
 pub(crate) struct Relay {
@@ -45,5 +46,5 @@ impl Relay {
 }
 
 fn wake(waker: Waker) {
-    let _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
+    let _ = catch(|| waker.wake());
 }

@@ -1,7 +1,6 @@
 //! Futures that the progress loop runs: the handlers that had to wait.
 
 use std::future::Future;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll};
@@ -11,6 +10,7 @@ use slab::Slab;
 
 use crate::engine::Node;
 use crate::state::Life;
+use crate::unwind::catch;
 
 /// A task that is due to be polled, with its key in [`Tasks`].
 pub(crate) type Runnable = async_task::Runnable<usize>;
@@ -36,7 +36,7 @@ impl Tasks {
 /// Polls a task, outside the lock, and returns its key.
 pub(super) fn run(task: Runnable) -> usize {
     let key = *task.metadata();
-    let _ = catch_unwind(AssertUnwindSafe(|| task.run()));
+    let _ = catch(|| task.run());
     key
 }
 
@@ -54,10 +54,7 @@ impl<F: Future<Output = ()> + Unpin> Future for Contained<F> {
 
 impl<F> Drop for Contained<F> {
     fn drop(&mut self) {
-        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| drop(self.0.take()))) {
-            // What a panic carries can panic in its drop too.
-            let _ = catch_unwind(AssertUnwindSafe(|| drop(panic))).map_err(std::mem::forget);
-        }
+        let _ = catch(|| drop(self.0.take()));
     }
 }
 
