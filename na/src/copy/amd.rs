@@ -1,0 +1,93 @@
+//! The copy loops for AMD processors.
+
+use std::arch::x86_64::{__m128i, __m256i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+use std::ops::Range;
+
+pub const PAGE: usize = 4096;
+const LINE: usize = 64;
+/// glibc copies this much in vector registers by itself.
+const SHORT: usize = 2048;
+
+#[inline]
+pub fn is_here() -> bool {
+    // Only AMD has SSE4a.
+    is_x86_feature_detected!("sse4a")
+}
+
+/// Whether this copy is one for [`in_vectors`], and the processor can run that.
+#[inline(always)]
+pub fn is_skewed(from: *const u8, to: *mut u8, len: usize) -> bool {
+    len > SHORT
+        && !to.addr().wrapping_sub(from.addr()).is_multiple_of(size_of::<__m256i>())
+        && is_here()
+        && is_x86_feature_detected!("avx2")
+}
+
+/// Copies line by line, forwards. glibc's own loop would run backwards at the slowest distances, and
+/// short runs of that hide the stream from the prefetcher.
+///
+/// # Safety
+///
+/// As for [`super::raw`], and the processor has AVX2.
+#[target_feature(enable = "avx2")]
+#[inline(never)]
+pub unsafe fn in_vectors(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the ends and the lines make up the caller's copy.
+    unsafe {
+        for at in copy_ends(from, to, len).step_by(LINE) {
+            from.add(at).copy_to_nonoverlapping(to.add(at), LINE);
+        }
+    }
+}
+
+/// Writes whole lines with non-temporal stores.
+///
+/// # Safety
+///
+/// As for [`super::raw`].
+#[inline(never)]
+pub unsafe fn past_the_cache(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the ends and the lines make up the caller's copy, and the lines' target is aligned.
+    // The fence orders their stores before whatever publishes them.
+    unsafe {
+        for at in copy_ends(from, to, len).step_by(size_of::<__m128i>()) {
+            _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
+        }
+        _mm_sfence();
+    }
+}
+
+/// Copies what lies before and after the target's whole cache lines, and returns their offsets.
+#[inline(always)]
+unsafe fn copy_ends(from: *const u8, to: *mut u8, len: usize) -> Range<usize> {
+    let start = (to.addr().wrapping_neg() % LINE).min(len);
+    let end = len - (len - start) % LINE;
+    // SAFETY: both are parts of the caller's copy.
+    unsafe {
+        from.copy_to_nonoverlapping(to, start);
+        from.add(end).copy_to_nonoverlapping(to.add(end), len - end);
+    }
+    start..end
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn loops_are_exact_at_every_alignment() {
+        let mut loops: Vec<unsafe fn(_, _, _)> = vec![past_the_cache];
+        if is_x86_feature_detected!("avx2") {
+            loops.push(in_vectors);
+        }
+        for len in [0, 1, 63, 64, 65, PAGE + 1] {
+            let source: Vec<u8> = (0..len).map(|index| (index % 251) as u8).collect();
+            for (start, copy) in (0..LINE).flat_map(|at| loops.iter().map(move |it| (at, it))) {
+                let mut target = vec![255; start + len + 1];
+                // SAFETY: both have `len` bytes, and the processor can run the loop.
+                unsafe { copy(source.as_ptr(), target[start..].as_mut_ptr(), len) };
+                assert_eq!(target, [&vec![255; start], &source[..], &[255]].concat());
+            }
+        }
+    }
+}
