@@ -107,6 +107,8 @@ impl Service for Dispatcher {
 impl Drop for Dispatcher {
     fn drop(&mut self) {
         let attached = lock(&self.engine.0.attached).take();
-        drop(attached);
+        for observer in attached.into_iter().flat_map(|attached| attached.observers) {
+            let _ = catch(|| drop(observer));
+        }
     }
 }

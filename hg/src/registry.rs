@@ -63,6 +63,13 @@ impl Entry {
     }
 }
 
+impl Drop for Entry {
+    /// Entries go together, and a second panic during the first would abort.
+    fn drop(&mut self) {
+        let _ = catch(|| self.retire());
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Registry(BTreeMap<Header, Arc<Entry>>);
 

@@ -1,17 +1,28 @@
 //! Panics of the awkward kinds: in a drop, in a waker, and with a payload that panics in its turn.
 
+use std::hint::black_box;
 use std::panic::resume_unwind;
 use std::pin::Pin;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
+use std::{fmt, io};
 
-use petasos::{Config, Engine, ErrorKind, PeerEvent, Rpc};
+use petasos::{Config, Device, DeviceMemory, Engine, ErrorKind, PeerEvent, Rpc};
 use petasos_tests::rig::{Mode, Rig, is_idle};
 
 /// Panics when it is dropped, with another of its kind as the payload.
+#[derive(Debug)]
 struct Bomb;
+
+impl std::error::Error for Bomb {}
+
+impl fmt::Display for Bomb {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a bomb")
+    }
+}
 
 impl Drop for Bomb {
     fn drop(&mut self) {
@@ -121,4 +132,39 @@ fn observer_that_panics_keeps_the_event_from_no_other() {
     let client = rig.builder().build().unwrap();
     client.peer(server.addr()).unwrap().call(NOTHING, &()).wait().unwrap();
     assert!(matches!(events.try_recv(), Ok(PeerEvent::Connected { .. })));
+}
+
+#[test]
+fn handlers_and_observers_that_all_panic_in_their_drops_abort_nothing() {
+    let (engine, alive) = (Engine::builder().background(false).build().unwrap(), Arc::new(()));
+    for rpc in [Rpc::<(), ()>::new("first"), Rpc::new("second")] {
+        let [handlers, observers] = [(); 2].map(|()| (alive.clone(), Bomb));
+        engine.register_deferred(rpc, move |_, (), _| _ = black_box(&handlers)).unwrap();
+        engine.on_peer_event(move |_| _ = black_box(&observers)).unwrap();
+    }
+    drop(engine);
+    assert_eq!(Arc::strong_count(&alive), 1);
+}
+
+#[test]
+fn error_of_a_device_that_panics_in_its_drop_fails_only_its_transfer() {
+    struct Broken;
+    impl DeviceMemory for Broken {
+        fn size(&self) -> u64 {
+            1
+        }
+
+        fn copy_to_host(&self, _: u64, _: &mut [u8]) -> io::Result<()> {
+            Err(io::Error::other(Bomb))
+        }
+
+        fn copy_from_host(&self, _: u64, _: &[u8]) -> io::Result<()> {
+            Err(io::Error::other(Bomb))
+        }
+    }
+    let pair = Rig::new("shm://", Mode::Background).pair();
+    let source = pair.server.expose_read(vec![7]).unwrap();
+    let failed = pair.peer.pull(&source.handle(), Device::new(Broken)).wait().map(drop);
+    assert_eq!(petasos::Error::from(failed.unwrap_err()).kind(), ErrorKind::Io);
+    assert_eq!(pair.peer.pull(&source.handle(), vec![0]).wait().unwrap(), [7]);
 }

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::frame::Side;
 use crate::link::LinkId;
 use crate::memory::Backing;
@@ -61,13 +61,14 @@ impl StagingJob {
     pub fn run(&mut self) {
         let Some(backing) = self.backing.take() else { return };
         let stage = &mut self.stage[..self.len];
-        let copy = || match self.direction {
+        let mut copy = || match self.direction {
             Direction::Pull => backing.write(self.offset, stage),
             Direction::Push => backing.read(self.offset, stage),
         };
-        let result = catch(copy).unwrap_or_else(|_| Err(std::io::Error::other("it panicked")));
-        let what = |error| Error::from(error).context("a copy to or from a file or device failed");
-        self.result = result.map_err(what);
+        // A device's error is the program's code too.
+        let result = catch(|| copy().map_err(Error::from))
+            .unwrap_or_else(|_| Err(Error::new(ErrorKind::Io, "it panicked")));
+        self.result = result.map_err(|it| it.context("a copy to or from a file or device failed"));
     }
 }
 
