@@ -1,13 +1,14 @@
-//! Copying bytes without meeting `memcpy`'s worst cases, both of which are on AMD processors.
+//! Copying bytes without meeting `memcpy`'s worst cases.
 
 #[cfg(target_arch = "x86_64")]
-mod amd;
+mod x86;
 
 /// As [`std::ptr::copy_nonoverlapping`].
 ///
-/// For long copies glibc uses `rep movsb`, which loses a tenth if source and target are aligned
+/// For long copies glibc uses `rep movsb`. On AMD that loses a tenth if source and target are aligned
 /// differently, and is up to twenty times slower if the target lies a few bytes after the source,
 /// counted within a page. Adding a header to a buffer, or taking one off, often comes to just that.
+/// On Skylake it loses a quarter if the bytes come from main memory.
 ///
 /// # Safety
 ///
@@ -15,9 +16,12 @@ mod amd;
 #[inline(always)]
 pub unsafe fn raw(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    if amd::is_skewed(from, to, len) {
+    if x86::is_skewed(from, to, len) {
         // SAFETY: the caller's promise, and the processor has AVX2.
-        return unsafe { amd::in_vectors(from, to, len) };
+        return unsafe { x86::in_vectors(from, to, len) };
+    } else if x86::is_long_on_skylake(len) {
+        // SAFETY: the same.
+        return unsafe { x86::prefetching(from, to, len) };
     }
     // SAFETY: the caller's promise.
     unsafe { from.copy_to_nonoverlapping(to, len) }
@@ -35,9 +39,9 @@ pub unsafe fn raw(from: *const u8, to: *mut u8, len: usize) {
 #[inline(always)]
 pub unsafe fn for_another_core(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    if len >= amd::PAGE && amd::is_here() {
+    if len >= x86::PAGE && x86::is_amd() {
         // SAFETY: the caller's promise.
-        return unsafe { amd::past_the_cache(from, to, len) };
+        return unsafe { x86::past_the_cache(from, to, len) };
     }
     // SAFETY: the caller's promise.
     unsafe { raw(from, to, len) }

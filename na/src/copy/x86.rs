@@ -1,15 +1,21 @@
-//! The copy loops for AMD processors.
+//! The copy loops for x86-64, and the processors on which each was measured to gain.
 
-use std::arch::x86_64::{__m128i, __m256i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+use std::arch::x86_64::{
+    __m128i, __m256i, _MM_HINT_T0, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128,
+};
 use std::ops::Range;
 
 pub const PAGE: usize = 4096;
 const LINE: usize = 64;
 /// glibc copies this much in vector registers by itself.
 const SHORT: usize = 2048;
+/// Shorter copies tend to find their bytes in the core's own cache, where prefetching gains nothing.
+const LONG: usize = 256 << 10;
+/// How far ahead of the copy [`prefetching`] asks for lines.
+const AHEAD: usize = 1024;
 
 #[inline]
-pub fn is_here() -> bool {
+pub fn is_amd() -> bool {
     // Only AMD has SSE4a.
     is_x86_feature_detected!("sse4a")
 }
@@ -19,7 +25,17 @@ pub fn is_here() -> bool {
 pub fn is_skewed(from: *const u8, to: *mut u8, len: usize) -> bool {
     len > SHORT
         && !to.addr().wrapping_sub(from.addr()).is_multiple_of(size_of::<__m256i>())
-        && is_here()
+        && is_amd()
+        && is_x86_feature_detected!("avx2")
+}
+
+/// Whether this copy is one for [`prefetching`], and the processor can run that.
+#[inline(always)]
+pub fn is_long_on_skylake(len: usize) -> bool {
+    // Skylake's server cores, up to Cooper Lake, are the ones with the first and not the second.
+    len >= LONG
+        && is_x86_feature_detected!("avx512bw")
+        && !is_x86_feature_detected!("avx512vbmi")
         && is_x86_feature_detected!("avx2")
 }
 
@@ -35,6 +51,24 @@ pub unsafe fn in_vectors(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the ends and the lines make up the caller's copy.
     unsafe {
         for at in copy_ends(from, to, len).step_by(LINE) {
+            from.add(at).copy_to_nonoverlapping(to.add(at), LINE);
+        }
+    }
+}
+
+/// The same, and asks for both sides' lines ahead: the hardware's prefetcher stops at every page.
+///
+/// # Safety
+///
+/// As for [`in_vectors`].
+#[target_feature(enable = "avx2")]
+#[inline(never)]
+pub unsafe fn prefetching(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the ends and the lines make up the caller's copy. A prefetch may name any address.
+    unsafe {
+        for at in copy_ends(from, to, len).step_by(LINE) {
+            _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(at + AHEAD).cast());
+            _mm_prefetch::<_MM_HINT_T0>(to.wrapping_add(at + AHEAD).cast());
             from.add(at).copy_to_nonoverlapping(to.add(at), LINE);
         }
     }
@@ -79,6 +113,7 @@ mod tests {
         let mut loops: Vec<unsafe fn(_, _, _)> = vec![past_the_cache];
         if is_x86_feature_detected!("avx2") {
             loops.push(in_vectors);
+            loops.push(prefetching);
         }
         for len in [0, 1, 63, 64, 65, PAGE + 1] {
             let source: Vec<u8> = (0..len).map(|index| (index % 251) as u8).collect();
