@@ -3,6 +3,10 @@
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+/// Copies are fastest from this length on. Shorter ones tend to find their bytes in the core's own
+/// cache, so they do not prefetch.
+pub const LONG: usize = 256 << 10;
+
 /// As [`std::ptr::copy_nonoverlapping`].
 ///
 /// For long copies glibc uses `rep movsb`. On AMD that loses a tenth if source and target are aligned
@@ -85,5 +89,14 @@ mod tests {
                 assert_eq!(target, bytes.repeat(2));
             }
         }
+    }
+
+    #[test]
+    #[cfg_attr(miri, ignore = "slow, and Miri's processor takes no other path for it")]
+    fn a_long_copy_is_exact() {
+        let source: Vec<u8> = (0..=LONG).map(|index| (index % 251) as u8).collect();
+        let mut target = vec![255; LONG + 2];
+        fill(&mut target, &source);
+        assert_eq!(target.split_last(), Some((&255, &source[..])));
     }
 }

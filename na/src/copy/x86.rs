@@ -9,8 +9,6 @@ pub const PAGE: usize = 4096;
 const LINE: usize = 64;
 /// glibc copies this much in vector registers by itself.
 const SHORT: usize = 2048;
-/// Shorter copies tend to find their bytes in the core's own cache, where prefetching gains nothing.
-const LONG: usize = 256 << 10;
 /// How far ahead of the copy [`prefetching`] asks for lines.
 const AHEAD: usize = 1024;
 
@@ -33,7 +31,7 @@ pub fn is_skewed(from: *const u8, to: *mut u8, len: usize) -> bool {
 #[inline(always)]
 pub fn is_long_on_skylake(len: usize) -> bool {
     // Skylake's server cores, up to Cooper Lake, are the ones with the first and not the second.
-    len >= LONG
+    len >= super::LONG
         && is_x86_feature_detected!("avx512bw")
         && !is_x86_feature_detected!("avx512vbmi")
         && is_x86_feature_detected!("avx2")

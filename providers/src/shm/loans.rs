@@ -18,8 +18,8 @@ use super::conn::{Conn, MAX_POOLS};
 use super::segment::{Half, MAX_LOANS};
 use super::{Shm, notice};
 
-/// The bytes copied in one poll. Frames get their turn in between.
-const COPY_TURN: usize = 256 << 10;
+/// The longest copy. A poll starts no more once it has copied as much, so frames get their turn.
+const COPY_TURN: usize = copy::LONG;
 
 /// What remains of a read.
 pub(super) struct Read {
@@ -41,7 +41,8 @@ impl Shm {
     pub(super) fn copy(&mut self, sink: &mut dyn Sink) {
         let mut budget = COPY_TURN;
         while let Some(read) = self.reads.front_mut().filter(|_| budget > 0) {
-            let len = read.local.len().min(budget);
+            // Not cut to the budget, which would leave few copies long.
+            let len = read.local.len().min(COPY_TURN);
             budget -= len.max(4096).min(budget);
             let result = match read.conn.and_then(|conn| self.conns.get_mut(conn)) {
                 Some(conn) => {
