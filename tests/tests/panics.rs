@@ -165,6 +165,6 @@ fn error_of_a_device_that_panics_in_its_drop_fails_only_its_transfer() {
     let pair = Rig::new("shm://", Mode::Background).pair();
     let source = pair.server.expose_read(vec![7]).unwrap();
     let failed = pair.peer.pull(&source.handle(), Device::new(Broken)).wait().map(drop);
-    assert_eq!(petasos::Error::from(failed.unwrap_err()).kind(), ErrorKind::Io);
+    assert_eq!(failed.unwrap_err().kind(), ErrorKind::Io);
     assert_eq!(pair.peer.pull(&source.handle(), vec![0]).wait().unwrap(), [7]);
 }
