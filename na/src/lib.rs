@@ -10,6 +10,10 @@
     allow(dead_code, unused_imports, unfulfilled_lint_expectations)
 )]
 
+#[cfg(feature = "unstable-provider")]
+#[macro_use]
+pub mod log;
+#[cfg(not(feature = "unstable-provider"))]
 #[macro_use]
 mod log;
 

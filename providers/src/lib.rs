@@ -10,6 +10,7 @@ mod gni;
 mod host;
 mod loopback;
 mod poller;
+mod random;
 mod shm;
 pub mod sim;
 mod table;

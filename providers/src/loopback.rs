@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
 
 use petasos_na::provider::{
-    Caps, ConnId, ConnInfo, Credentials, Endpoint, Full, Provider, Sink, Time,
+    Caps, ConnId, ConnInfo, Credentials, Endpoint, Full, Provider, Reach, Route, Sink, Time,
 };
 use petasos_na::{Error, ErrorKind, Result, copy};
 
@@ -12,6 +12,10 @@ pub(crate) const SCHEME: &str = "self";
 const MAX_FRAME: usize = 64 << 10;
 /// The bytes that one direction holds before it is full.
 const CAPACITY: usize = 256 << 10;
+
+pub(crate) fn route() -> Route {
+    Route { endpoint: Endpoint::new(SCHEME, ""), instance: SCHEME.into(), reach: Reach::Process }
+}
 
 /// An engine dials itself once at a time, so connection 0 is the dialer's end and 1 the other.
 #[derive(Default)]
@@ -41,7 +45,7 @@ enum State {
 
 impl Provider for Loopback {
     fn caps(&self) -> Caps {
-        Caps { direct: None, reports_death: true }
+        Caps { reports_death: true }
     }
 
     fn listen(&mut self, at: &Endpoint) -> Result<Endpoint> {

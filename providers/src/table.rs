@@ -98,7 +98,7 @@ impl Transports for Table {
     }
 
     fn loopback(&self) -> Route {
-        route(loopback::SCHEME, "", Reach::Process)
+        loopback::route()
     }
 }
 

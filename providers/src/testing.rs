@@ -78,6 +78,10 @@ impl Side {
         sent
     }
 
+    pub fn direct(&mut self) -> Option<Direct> {
+        self.provider.rma().map(|rma| rma.direct())
+    }
+
     pub fn register(&mut self, memory: &mut [u8], access: Access) -> Registration {
         // SAFETY: each test declares its memory before its sides, so it outlives them.
         unsafe { self.provider.rma().unwrap().register(Span::of_mut(memory), access) }.unwrap()
@@ -85,7 +89,9 @@ impl Side {
 
     pub fn lend(&mut self, memory: &mut [u8], access: Access) -> (Registration, Grant) {
         let (conn, registration) = (self.conn(), self.register(memory, access));
-        let grant = self.provider.rma().unwrap().lend(conn, registration, Span::of(memory), None);
+        let rma = self.provider.rma().unwrap();
+        // SAFETY: as in `register`.
+        let grant = unsafe { rma.lend(conn, registration, Span::of_mut(memory), None) };
         (registration, grant.unwrap())
     }
 
@@ -93,10 +99,9 @@ impl Side {
         let (conn, registration) = (self.conn(), self.register(memory, Access::LocalWrite));
         let (rma, op) = (self.provider.rma().unwrap(), self.started);
         self.started += 1;
+        let (local, id) = (Span::of_mut(memory), OpId::private(op));
         // SAFETY: as in `register`.
-        unsafe {
-            rma.start(conn, direction, registration, Span::of_mut(memory), grant, OpId::private(op))
-        };
+        unsafe { rma.start(conn, direction, registration, local, Landing::Exposed, grant, id) };
         op
     }
 }

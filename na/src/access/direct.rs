@@ -9,7 +9,9 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::frame::{Head, Kind, Side, grant_to_wire, violation};
 use crate::link::LinkId;
 use crate::memory::Span;
-use crate::provider::{Access, ConnId, Direct, Direction, Fence, Grant, OpId, Registration};
+use crate::provider::{
+    Access, ConnId, Direct, Direction, Fence, Grant, Landing, OpId, Registration,
+};
 use crate::state::State;
 
 impl State {
@@ -19,7 +21,7 @@ impl State {
         link: LinkId,
         region: Option<RegionId>,
     ) -> Result<Direct, &'static str> {
-        let direct = self.links.get(link).and_then(|link| self.ports.get(link.port)?.caps.direct);
+        let direct = self.links.get(link).and_then(|link| self.ports.get(link.port)?.direct);
         let direct = direct.ok_or("this transport has no one-sided access")?;
         let region = region.and_then(|region| self.regions.table.get(region));
         if self.counters.quarantined_bytes > self.limits.max_quarantine {
@@ -59,7 +61,8 @@ impl State {
     pub(super) fn lend(&mut self, id: OpId) -> Option<Grant> {
         let (port, conn, registration, span) = self.prepare(id, true)?;
         let rma = self.ports[port].provider.as_mut()?.rma()?;
-        let grant = rma.lend(conn, registration, span, self.regions.arena_of(span))?;
+        // SAFETY: a piece that is lent pins its region.
+        let grant = unsafe { rma.lend(conn, registration, span, self.regions.arena_of(span)) }?;
         self.set_step(id, Step::Lent(grant));
         Some(grant)
     }
@@ -83,19 +86,21 @@ impl State {
     }
 
     pub fn start_direct(&mut self, id: OpId) {
-        let Some(&Piece { step: Step::Starting(grant), direction, .. }) = self.pieces.get(id)
+        let Some(&Piece { step: Step::Starting(grant), direction, ticket, .. }) =
+            self.pieces.get(id)
         else {
             return;
         };
         let Some((port, conn, registration, span)) = self.prepare(id, false) else {
             return self.decline(id);
         };
+        let landing = if ticket.is_some() { Landing::Private } else { Landing::Exposed };
         self.set_step(id, Step::Direct);
         (self.ports[port].last_active, self.unflushed) = (self.now, true);
         if let Some(rma) = self.ports[port].provider.as_mut().and_then(|it| it.rma()) {
             // SAFETY: a piece at this step pins its region until the completion, or until the
             // provider is dropped; and `prepare` found the memory writable if this is a pull.
-            unsafe { rma.start(conn, direction, registration, span, grant, id) };
+            unsafe { rma.start(conn, direction, registration, span, landing, grant, id) };
         }
     }
 

@@ -172,7 +172,7 @@ impl State {
     }
 
     fn fence(&self, link: LinkId) -> Option<Fence> {
-        Some(self.ports.get(self.links.get(link)?.port)?.caps.direct?.fence)
+        Some(self.ports.get(self.links.get(link)?.port)?.direct?.fence)
     }
 
     /// Stops a piece as soon as that is safe, and tells the peer.

@@ -249,7 +249,8 @@ impl State {
         for ((port, ..), registration) in registrations {
             let rma = self.ports.get_mut(port).and_then(|port| port.provider.as_mut()?.rma());
             if let (Some(rma), Ok(registration)) = (rma, registration) {
-                rma.deregister(registration);
+                // SAFETY: nothing pins the memory any more.
+                unsafe { rma.deregister(registration) };
             }
         }
     }

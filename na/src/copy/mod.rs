@@ -3,6 +3,10 @@
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::sync::atomic::{Ordering, fence};
+
 /// Copies are fastest from this length on. Shorter ones tend to find their bytes in the core's own
 /// cache, so they do not prefetch.
 pub const LONG: usize = 256 << 10;
@@ -51,6 +55,48 @@ pub unsafe fn for_another_core(from: *const u8, to: *mut u8, len: usize) {
     unsafe { raw(from, to, len) }
 }
 
+/// Copies from memory that may be taken back at any moment, for as long as it `is_ours`. Returns
+/// whether that lasted. Each part is loaded, then checked and only then stored, so nothing that was
+/// written after the end reaches the target.
+///
+/// # Safety
+///
+/// As for [`raw`], except that another process may write the source once `is_ours` is false.
+pub unsafe fn guarded(
+    from: *const u8,
+    to: *mut u8,
+    len: usize,
+    is_ours: impl Fn() -> bool,
+) -> bool {
+    // Pairs with the owner's fence: if a load saw a later write, the check sees the end.
+    let check = || {
+        fence(Ordering::Acquire);
+        is_ours()
+    };
+    let through_the_stack = |range: Range<usize>| {
+        let mut held = MaybeUninit::<[u8; 2048]>::uninit();
+        range.clone().step_by(size_of_val(&held)).all(|at| {
+            let (len, held) = (size_of_val(&held).min(range.end - at), held.as_mut_ptr().cast());
+            // SAFETY: this is a part of the caller's copy, and it fits.
+            unsafe {
+                from.add(at).copy_to_nonoverlapping(held, len);
+                check().then(|| to.add(at).copy_from_nonoverlapping(held, len)).is_some()
+            }
+        })
+    };
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        let start = to.align_offset(x86::LINE).min(len);
+        let end = len - (len - start) % x86::BLOCK;
+        // SAFETY: this is a part of the caller's copy, and the processor has AVX2.
+        return unsafe {
+            x86::through_registers(from.add(start), to.add(start), end - start, check)
+        } && through_the_stack(0..start)
+            && through_the_stack(end..len);
+    }
+    through_the_stack(0..len)
+}
+
 /// Copies `bytes` to the start of `target`, which must be long enough.
 #[inline]
 pub fn fill(target: &mut [u8], bytes: &[u8]) {
@@ -87,6 +133,31 @@ mod tests {
                 append(&mut target, bytes);
                 append(&mut target, bytes);
                 assert_eq!(target, bytes.repeat(2));
+            }
+        }
+    }
+
+    #[test]
+    fn guarded_copy_stores_nothing_that_was_written_after_the_end() {
+        for (start, len) in [(0, 1), (1, 63), (7, 1000), (0, 4096), (33, 5000)] {
+            for checks in 0.. {
+                let (mut source, mut target) = (vec![1; len], vec![2; start + len + 1]);
+                let (from, left) = (source.as_mut_ptr(), std::cell::Cell::new(checks));
+                // The owner takes the memory back, and writes it, just after the last good check.
+                let is_ours = || {
+                    if left.get() <= 1 {
+                        // SAFETY: that is the source, to which there is no reference.
+                        unsafe { from.write_bytes(3, len) };
+                    }
+                    left.replace(left.get() - 1) > 0
+                };
+                // SAFETY: both have `len` bytes.
+                let lasted = unsafe { guarded(from, target[start..].as_mut_ptr(), len, is_ours) };
+                assert!(!target.contains(&3));
+                if lasted {
+                    assert_eq!(target, [vec![2; start], vec![1; len], vec![2]].concat());
+                    break;
+                }
             }
         }
     }

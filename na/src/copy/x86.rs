@@ -6,7 +6,9 @@ use std::arch::x86_64::{
 use std::ops::Range;
 
 pub const PAGE: usize = 4096;
-const LINE: usize = 64;
+pub const LINE: usize = 64;
+/// What [`through_registers`] holds at a time.
+pub const BLOCK: usize = size_of::<[__m256i; 8]>();
 /// glibc copies this much in vector registers by itself.
 const SHORT: usize = 2048;
 /// How far ahead of the copy [`prefetching`] asks for lines.
@@ -70,6 +72,37 @@ pub unsafe fn prefetching(from: *const u8, to: *mut u8, len: usize) {
             from.add(at).copy_to_nonoverlapping(to.add(at), LINE);
         }
     }
+}
+
+/// Loads each block, and stores it if `check` then holds. Returns whether it always did.
+///
+/// # Safety
+///
+/// As for [`in_vectors`], and `len` is a multiple of [`BLOCK`].
+#[target_feature(enable = "avx2")]
+pub unsafe fn through_registers(
+    from: *const u8,
+    to: *mut u8,
+    len: usize,
+    check: impl Fn() -> bool,
+) -> bool {
+    let prefetch = is_long_on_skylake(len);
+    // SAFETY: the blocks make up the caller's copy. A prefetch may name any address.
+    unsafe {
+        for at in (0..len).step_by(BLOCK) {
+            for line in (0..BLOCK).step_by(LINE).filter(|_| prefetch) {
+                _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(at + line + AHEAD).cast());
+                _mm_prefetch::<_MM_HINT_T0>(to.wrapping_add(at + line + AHEAD).cast());
+            }
+            let (from, to) = (from.add(at).cast::<__m256i>(), to.add(at).cast::<__m256i>());
+            let block: [_; 8] = std::array::from_fn(|index| from.add(index).read_unaligned());
+            if !check() {
+                return false;
+            }
+            (0..8).for_each(|index| to.add(index).write_unaligned(block[index]));
+        }
+    }
+    true
 }
 
 /// Writes whole lines with non-temporal stores.

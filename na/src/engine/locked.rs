@@ -82,6 +82,9 @@ impl<'a> Locked<'a> {
         {
             tidy_up(state);
         }
+        if crate::log::has_deferred() {
+            crate::log::emit_deferred();
+        }
     }
 }
 

@@ -174,7 +174,7 @@ impl Node {
     /// The one-sided access of `target`'s link, if it has a link and that has any.
     pub fn direct_access(&self, target: &Target) -> Option<Direct> {
         let state = self.lock().ok()?;
-        state.ports.get(state.links.get(target.current(&state)?)?.port)?.caps.direct
+        state.ports.get(state.links.get(target.current(&state)?)?.port)?.direct
     }
 
     /// The incarnation of `peer`'s engine.

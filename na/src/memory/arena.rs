@@ -39,7 +39,8 @@ impl Mapping {
         let start = unsafe {
             mm::mmap(std::ptr::null_mut(), len, ProtFlags::READ | write, MapFlags::SHARED, file, 0)?
         };
-        Ok(Self(Span::new(start.cast(), len)))
+        // SAFETY: that is the new mapping.
+        Ok(Self(unsafe { Span::new(start.cast(), len) }))
     }
 
     /// The mapped bytes, which are page-aligned and valid while `self` lives.

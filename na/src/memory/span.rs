@@ -1,8 +1,8 @@
 //! A range of host memory, with no claim on it.
 
-use std::ptr::NonNull;
-
 /// A pointer and a length. Whoever hands one out says how long it is valid, and for what.
+///
+/// A span may outlive its memory, so every function that reads, writes or lends one is `unsafe`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
     start: *mut u8,
@@ -16,23 +16,27 @@ unsafe impl Sync for Span {}
 
 impl Span {
     /// The `len` bytes at `start`.
-    pub fn new(start: *mut u8, len: usize) -> Self {
+    ///
+    /// # Safety
+    ///
+    /// They lie in one allocation or mapping, or in the pages that it touches.
+    pub unsafe fn new(start: *mut u8, len: usize) -> Self {
         Self { start, len }
     }
 
     /// The bytes of `slice`, for reading only.
     pub fn of(slice: &[u8]) -> Self {
-        Self::new(slice.as_ptr().cast_mut(), slice.len())
+        Self { start: slice.as_ptr().cast_mut(), len: slice.len() }
     }
 
     /// The bytes of `slice`, for reading and writing.
     pub fn of_mut(slice: &mut [u8]) -> Self {
-        Self::new(slice.as_mut_ptr(), slice.len())
+        Self { start: slice.as_mut_ptr(), len: slice.len() }
     }
 
     /// No bytes.
     pub fn empty() -> Self {
-        Self::new(NonNull::dangling().as_ptr(), 0)
+        Self::of_mut(&mut [])
     }
 
     /// The first byte.
@@ -53,7 +57,13 @@ impl Span {
     /// The `len` bytes at `offset`, if they lie inside.
     pub fn part(self, offset: usize, len: usize) -> Option<Self> {
         (offset.checked_add(len)? <= self.len)
-            .then(|| Self::new(self.start.wrapping_add(offset), len))
+            .then(|| Self { start: self.start.wrapping_add(offset), len })
+    }
+
+    /// The first `len` bytes, or all if there are fewer, and the rest.
+    pub fn split(self, len: usize) -> (Self, Self) {
+        let len = len.min(self.len);
+        (Self { len, ..self }, Self { start: self.start.wrapping_add(len), len: self.len - len })
     }
 
     /// Where `inner` starts in this span, if all of it lies inside.

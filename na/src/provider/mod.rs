@@ -16,7 +16,7 @@ mod transports;
 
 use std::os::fd::BorrowedFd;
 
-pub use self::rma::{Access, Direct, Direction, Fence, Grant, OpId, Registration, Rma};
+pub use self::rma::{Access, Direct, Direction, Fence, Grant, Landing, OpId, Registration, Rma};
 pub use self::transports::{Reach, Role, Route, Transports};
 pub use crate::addr::{Endpoint, addr_of, endpoints};
 use crate::error::{Error, Result};
@@ -37,8 +37,6 @@ pub struct ConnId(pub usize);
 /// What a provider can do. It does not change once the provider is open.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Caps {
-    /// One-sided access, if [`Provider::rma`] offers it.
-    pub direct: Option<Direct>,
     /// Whether an idle connection is reported down when its peer dies. If not, the engine probes
     /// idle links from time to time as their number grows.
     pub reports_death: bool,
@@ -115,7 +113,10 @@ pub trait Provider: Send {
     /// throughout the provider's life.
     fn descriptor(&self) -> Option<BorrowedFd<'_>>;
 
-    /// One-sided access, where [`Caps::direct`] says so.
+    /// One-sided access, if the provider has it. The answer never changes.
+    ///
+    /// The promises of [`Rma`] cover this provider's `poll`, `close` and drop too. A wrapper that
+    /// hands out its carrier's must pass those on, and make up no completion.
     fn rma(&mut self) -> Option<&mut dyn Rma> {
         None
     }

@@ -46,14 +46,14 @@ pub struct Direct {
     pub get_alignment: usize,
 }
 
-/// What ends a loan whose borrower does not answer.
+/// What ends a grant whose borrower does not answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fence {
     /// [`Rma::recall`] followed by [`Rma::deregister`]: from then on the peer's access fails.
     Revoke,
     /// [`Provider::close`](super::Provider::close) of that connection.
     Close,
-    /// Nothing. Memory on loan when its link ends is quarantined.
+    /// Nothing. Memory that is lent when its link ends is quarantined.
     None,
 }
 
@@ -79,6 +79,16 @@ pub enum Access {
     RemoteWrite,
 }
 
+/// Who sees the local memory of a GET that has failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Landing {
+    /// Nobody who relies on it: the buffer of a pull is dropped, or returns to its pool.
+    Private,
+    /// Its owner, who has exposed it to a push. Each byte must be its old self or one that the peer
+    /// had lent at the time, which may cost a second copy.
+    Exposed,
+}
+
 /// A provider's own number for registered memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Registration(pub usize);
@@ -94,14 +104,17 @@ pub struct Grant {
     pub extra: u64,
 }
 
-/// One-sided access. A connection has at most 128 loans and 128 operations at a time.
+/// One-sided access. A connection has at most 128 grants and 128 operations at a time.
 ///
 /// # Safety
 ///
 /// An implementation touches, and lets peers touch, only the spans that it is given, only as their
-/// [`Access`] allows, and only until the operation completes, the loan ends as [`Direct::fence`]
-/// says, or the provider is dropped.
+/// [`Access`] allows, and only until the operation completes, the grant ends as [`Direct::fence`]
+/// says, or the provider is dropped. It reports no completion before that.
 pub unsafe trait Rma {
+    /// The limits and the fence. They never change.
+    fn direct(&self) -> Direct;
+
     /// Registers `span`. After an error the engine uses messages for that memory.
     ///
     /// # Safety
@@ -109,12 +122,23 @@ pub unsafe trait Rma {
     /// `span` stays valid for `access` until it is deregistered or the provider is dropped.
     unsafe fn register(&mut self, span: Span, access: Access) -> Result<Registration>;
 
-    /// Ends a registration that has no operation in flight and no loan that was not recalled.
-    fn deregister(&mut self, registration: Registration);
+    /// Ends a registration.
+    ///
+    /// # Safety
+    ///
+    /// It is this provider's, has not been ended, and has no operation in flight. Each of its grants
+    /// has been recalled, or its connection closed.
+    unsafe fn deregister(&mut self, registration: Registration);
 
     /// Lends `span`, a part of `registration`, to the peer; `None` sends it in messages instead.
     /// `arena` is the pool that the span lies in, if any.
-    fn lend(
+    ///
+    /// # Safety
+    ///
+    /// `registration` is this provider's, is for remote access, covers `span` and has not been ended.
+    /// Until the peer has let go or [`Direct::fence`] has shut it out, `span` stays valid and
+    /// nothing else writes it; nor reads it, if the peer may write.
+    unsafe fn lend(
         &mut self,
         conn: ConnId,
         registration: Registration,
@@ -122,7 +146,7 @@ pub unsafe trait Rma {
         arena: Option<&Arc<Arena>>,
     ) -> Option<Grant>;
 
-    /// Ends a loan. Closing a connection ends its loans without this call.
+    /// Ends a grant. Closing a connection ends its grants without this call.
     fn recall(&mut self, _conn: ConnId, _grant: Grant) {}
 
     /// Says that a pool is gone, and that none of it will be lent again.
@@ -134,13 +158,16 @@ pub unsafe trait Rma {
     ///
     /// # Safety
     ///
-    /// Until then `local` stays valid, and nothing else writes it.
+    /// Until then `local` stays valid, and nothing else writes it; nor reads it, in a pull.
+    /// `registration` is this provider's, allows the access and lasts as long.
+    #[expect(clippy::too_many_arguments)]
     unsafe fn start(
         &mut self,
         conn: ConnId,
         direction: Direction,
         registration: Registration,
         local: Span,
+        landing: Landing,
         remote: Grant,
         op: OpId,
     );

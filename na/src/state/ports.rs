@@ -21,6 +21,7 @@ pub(crate) struct Port {
     pub provider: Option<Box<dyn Provider>>,
     pub instance: String,
     pub caps: Caps,
+    pub direct: Option<crate::provider::Direct>,
     /// Whether it leads to this engine itself.
     pub loopback: bool,
     /// A copy of the provider's descriptor, which a sleeper can hold without the lock.
@@ -30,10 +31,11 @@ pub(crate) struct Port {
 }
 
 impl Port {
-    pub fn new(provider: Box<dyn Provider>, instance: String, loopback: bool) -> Result<Self> {
+    pub fn new(mut provider: Box<dyn Provider>, instance: String, loopback: bool) -> Result<Self> {
         let descriptor = provider.descriptor().map(|fd| fd.try_clone_to_owned()).transpose()?;
         Ok(Self {
             caps: provider.caps(),
+            direct: provider.rma().map(|rma| rma.direct()),
             provider: Some(provider),
             instance,
             loopback,

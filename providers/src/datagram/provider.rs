@@ -57,7 +57,7 @@ struct Table<A> {
     /// The slots that may have something to transmit.
     active: VecDeque<usize>,
     /// The slots of which the engine has yet to hear that they have room.
-    writable: Vec<usize>,
+    writable: BTreeSet<usize>,
     timers: BTreeSet<(Time, usize)>,
 }
 
@@ -143,7 +143,7 @@ impl<C: Carrier> Reliable<C> {
             table: Table {
                 entries: Slab::new(),
                 active: VecDeque::new(),
-                writable: Vec::new(),
+                writable: BTreeSet::new(),
                 timers: BTreeSet::new(),
             },
             accepted: HashMap::new(),
@@ -197,7 +197,7 @@ impl<C: Carrier> Reliable<C> {
                     self.end(slot);
                     continue;
                 }
-                None if entry.connection.became_writable() => self.table.writable.push(slot),
+                None if entry.connection.became_writable() => _ = self.table.writable.insert(slot),
                 _ => {}
             }
             entry.is_active = self.carrier_is_full;
@@ -328,7 +328,7 @@ impl<C: Carrier> Reliable<C> {
 
 impl<C: Carrier> Provider for Reliable<C> {
     fn caps(&self) -> Caps {
-        Caps { direct: None, reports_death: false }
+        Caps { reports_death: false }
     }
 
     fn listen(&mut self, at: &Endpoint) -> Result<Endpoint> {
@@ -345,7 +345,7 @@ impl<C: Carrier> Provider for Reliable<C> {
     fn close(&mut self, conn: ConnId) {
         let Some(entry) = self.table.activate(conn.0) else { return };
         entry.lingers_until.get_or_insert(self.now + LINGER);
-        self.table.writable.retain(|slot| *slot != conn.0);
+        self.table.writable.remove(&conn.0);
         self.transmit(self.now);
     }
 
@@ -368,7 +368,9 @@ impl<C: Carrier> Provider for Reliable<C> {
         // ride on the replies to its frames.
         self.transmit(now);
         let mut moved = !self.table.writable.is_empty();
-        self.table.writable.drain(..).for_each(|slot| sink.writable(ConnId(slot)));
+        while let Some(slot) = self.table.writable.pop_first() {
+            sink.writable(ConnId(slot));
+        }
         moved |= self.receive(now, sink);
         if !self.strangers.is_empty() {
             self.answer_strangers(now, sink);

@@ -67,13 +67,15 @@ impl Buffer {
     /// What has been appended, to send.
     #[inline]
     pub fn filled(&self) -> Local<'_> {
-        Local { span: Span::new(self.start.as_ptr(), self.len), region: self.region.as_ref() }
+        Local { span: self.whole().span.split(self.len).0, ..self.whole() }
     }
 
     /// All of it, to register or to receive into.
     #[inline]
     pub fn whole(&self) -> Local<'_> {
-        Local { span: Span::new(self.start.as_ptr(), self.layout.size()), ..self.filled() }
+        // SAFETY: that is its allocation.
+        let span = unsafe { Span::new(self.start.as_ptr(), self.layout.size()) };
+        Local { span, region: self.region.as_ref() }
     }
 }
 

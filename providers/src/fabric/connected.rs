@@ -88,10 +88,7 @@ fn begin(
 
 /// The connection whose endpoint an event names. The name is compared, never followed.
 fn find(port: &Port, object: usize) -> Option<(ConnId, State)> {
-    port.connections.iter().find_map(|(slot, connection)| {
-        let is_named = matches!(&connection.path, Path::Own(endpoint) if endpoint.id() == object);
-        is_named.then_some((ConnId(slot), connection.state))
-    })
+    port.by_endpoint.get(&object).map(|&conn| (conn, port.connections[conn.0].state))
 }
 
 /// The server's greeting, if a connection with it can work.

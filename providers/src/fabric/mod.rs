@@ -35,6 +35,7 @@ use self::ofi::{Kind, Library, Query};
 use self::route::{Scheme, Site};
 pub(crate) use self::route::{handles, resolve};
 use crate::datagram::Reliable;
+use crate::random::random;
 
 /// Settings for the transports that go through libfabric.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -120,10 +121,4 @@ pub(crate) fn open(
         (Kind::Datagram, Some(at)) => Box::new(Reliable::new(ud::Ud::open(site.scheme, info, at)?)),
         _ => Box::new(unconnected::open(site.scheme, info)?.with_window(window)),
     })
-}
-
-/// A number that a peer cannot guess.
-fn random() -> u64 {
-    use std::hash::BuildHasher;
-    std::hash::RandomState::new().hash_one(std::process::id())
 }

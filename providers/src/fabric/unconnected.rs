@@ -35,7 +35,8 @@ pub(super) struct Unconnected {
     naming: Naming,
     name: Vec<u8>,
     is_listening: bool,
-    refusals: Vec<Ticket>,
+    /// Our ticket for each, and the stranger's.
+    refusals: Vec<(Ticket, Ticket)>,
     /// The shm peers that we have met. That provider mistakes the next user of a removed address
     /// for the last, so theirs stay for as long as they live.
     roll: Vec<Peer>,
@@ -92,16 +93,14 @@ impl Unconnected {
     }
 
     fn refuse(&mut self, port: &mut Port, header: Header, name: &[u8]) {
-        let exists = |ticket: &_| port.find(*ticket).is_some();
+        let exists = |(ours, _): &(_, _)| port.find(*ours).is_some();
         self.refusals.retain(exists);
-        let is_told =
-            |ticket: &_| port.find(*ticket).is_some_and(|known| known.theirs == header.from);
         if self.refusals.len() < MAX_REFUSALS
-            && !self.refusals.iter().any(is_told)
+            && !self.refusals.iter().any(|(_, theirs)| *theirs == header.from)
             && let Ok((conn, ours)) = self.add(port, name, State::Broken)
         {
-            self.refusals.push(ours.ticket);
-            port.connections[conn.0].theirs = header.from;
+            self.refusals.push((ours.ticket, header.from));
+            port.set_theirs(conn, header.from);
             port.close(conn);
         }
     }
@@ -146,7 +145,7 @@ impl Connector for Unconnected {
         match header.kind {
             // An answer to these could go on for ever.
             Kind::Close | Kind::Reset => {}
-            Kind::Open if port.connections.iter().any(|(_, it)| it.theirs == header.from) => {}
+            Kind::Open if port.knows(header.from) => {}
             Kind::Open
                 if self.is_listening
                     && let Some(theirs) = Hello::parse(payload) =>

@@ -24,6 +24,8 @@ const MAGIC: [u8; 8] = *b"petasos\x01";
     Default,
     PartialEq,
     Eq,
+    PartialOrd,
+    Ord,
     FromBytes,
     IntoBytes,
     Immutable,

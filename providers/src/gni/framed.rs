@@ -1,14 +1,14 @@
 //! GET for a carrier that has only frames.
 //!
 //! Every frame gains a leading tag. The owner answers requests in order, with the bytes or with a
-//! refusal, so neither needs an id. A loan reads as if it were padded to whole words with zeros.
+//! refusal, so neither needs an id. A grant reads as if it were padded to whole words with zeros.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
 use petasos_na::provider::{
-    Access, Arena, Caps, ConnId, ConnInfo, Direct, Fence, Full, Grant, OpId, Provider,
-    Registration, Sink, Span,
+    Access, Arena, ConnId, ConnInfo, Direct, Fence, Full, Grant, OpId, Provider, Registration,
+    Sink, Span,
 };
 use petasos_na::{Error, ErrorKind, Result};
 use zerocopy::little_endian::U64;
@@ -34,6 +34,8 @@ const BATCH: usize = 16;
 #[derive(Default)]
 pub(super) struct Framed {
     links: BTreeMap<ConnId, Link>,
+    /// The links that have something to send, and room for it.
+    ready: BTreeSet<ConnId>,
     next_key: u64,
     failed: Vec<OpId>,
     tagged_head: Vec<u8>,
@@ -44,7 +46,7 @@ struct Link {
     /// The most bytes after a tag.
     max_body: usize,
     full: bool,
-    loans: HashMap<u64, Span>,
+    grants: HashMap<u64, Span>,
     /// Our requests that have not been sent.
     unsent: VecDeque<Request>,
     /// Our GETs, oldest first, each with the part of its destination that is still to be filled.
@@ -61,8 +63,8 @@ struct Request {
 }
 
 /// Where a lent span starts in its first word, which is also its address in a grant.
-fn lead(loan: Span) -> usize {
-    loan.as_ptr().addr() % WORD
+fn lead(grant: Span) -> usize {
+    grant.as_ptr().addr() % WORD
 }
 
 impl Link {
@@ -70,10 +72,10 @@ impl Link {
         !(self.full || self.unsent.is_empty() && self.asked.is_empty())
     }
 
-    /// The next bytes for `request`, if all that remains of it lies in a loan that still stands.
+    /// The next bytes for `request`, if all that remains of it lies in a grant that still stands.
     fn fragment(&self, request: Request) -> Option<&[u8]> {
-        let loan = *self.loans.get(&request.key)?;
-        let (start, end) = (lead(loan), lead(loan) + loan.len());
+        let grant = *self.grants.get(&request.key)?;
+        let (start, end) = (lead(grant), lead(grant) + grant.len());
         if request.address.checked_add(request.len)? > end.next_multiple_of(WORD) as u64 {
             return None;
         }
@@ -82,7 +84,7 @@ impl Link {
             &[0; WORD][at..start]
         } else if at < end {
             // SAFETY: lent memory is valid and frozen until it is recalled or its link is closed.
-            unsafe { &loan.as_slice()[at - start..] }
+            unsafe { &grant.as_slice()[at - start..] }
         } else {
             &[0; WORD]
         };
@@ -140,26 +142,27 @@ impl Link {
     }
 }
 
-// SAFETY: each fragment is checked against a loan that still stands and is copied at once, and
+// SAFETY: each fragment is checked against a grant that still stands and is copied at once, and
 // only the destination of an unfinished GET is written.
 unsafe impl Layer for Framed {
-    fn caps(&self, below: Caps) -> Caps {
+    fn direct(&self, _: Option<Direct>) -> Option<Direct> {
         let (fence, max_len) = (Fence::Revoke, 1 << 30);
-        let direct = Direct { fence, put: false, threshold: 0, max_len, get_alignment: 1 };
-        Caps { direct: Some(direct), ..below }
+        Some(Direct { fence, put: false, threshold: 0, max_len, get_alignment: 1 })
     }
 
     fn work(&mut self, below: &mut dyn Provider, above: &mut dyn Sink) {
         for id in self.failed.drain(..) {
             above.completed(id, Err(closed()));
         }
-        for (&conn, link) in self.links.iter_mut().filter(|(_, link)| link.can_send()) {
+        self.ready.retain(|&conn| {
+            let Some(link) = self.links.get_mut(&conn) else { return false };
             link.full = (0..BATCH).try_for_each(|_| link.send_next(below, conn)).is_err();
-        }
+            link.can_send()
+        });
     }
 
     fn has_work(&self) -> bool {
-        !self.failed.is_empty() || self.links.values().any(Link::can_send)
+        !self.failed.is_empty() || !self.ready.is_empty()
     }
 
     fn closed(&mut self, conn: ConnId) {
@@ -189,7 +192,7 @@ unsafe impl Layer for Framed {
         Ok(Registration(0))
     }
 
-    fn lend(
+    unsafe fn lend(
         &mut self,
         _below: &mut dyn Provider,
         conn: ConnId,
@@ -198,13 +201,13 @@ unsafe impl Layer for Framed {
         _arena: Option<&Arc<Arena>>,
     ) -> Option<Grant> {
         self.next_key += 1;
-        self.links.get_mut(&conn)?.loans.insert(self.next_key, span);
+        self.links.get_mut(&conn)?.grants.insert(self.next_key, span);
         Some(Grant { address: lead(span) as u64, key: self.next_key, extra: 0 })
     }
 
     fn recall(&mut self, _below: &mut dyn Provider, conn: ConnId, grant: Grant) {
         if let Some(link) = self.links.get_mut(&conn) {
-            link.loans.remove(&grant.key);
+            link.grants.remove(&grant.key);
         }
     }
 
@@ -213,6 +216,7 @@ unsafe impl Layer for Framed {
         let Some(link) = self.links.get_mut(&conn) else { return self.failed.push(id) };
         link.unsent.push_back(Request { key, address, len: local.len() as u64 });
         link.gets.push_back((id, local));
+        self.ready.extend(link.can_send().then_some(conn));
     }
 
     fn up(&mut self, above: &mut dyn Sink, conn: ConnId, info: ConnInfo) {
@@ -224,6 +228,7 @@ unsafe impl Layer for Framed {
     fn writable(&mut self, conn: ConnId) {
         if let Some(link) = self.links.get_mut(&conn) {
             link.full = false;
+            self.ready.extend(link.can_send().then_some(conn));
         }
     }
 
@@ -233,6 +238,8 @@ unsafe impl Layer for Framed {
             self.closed(conn);
             let text = "the peer sent a malformed frame; do both sides use a gni+ address?";
             above.down(conn, Error::new(ErrorKind::Protocol, text));
+        } else if link.can_send() {
+            self.ready.insert(conn);
         }
     }
 

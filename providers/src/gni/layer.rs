@@ -4,8 +4,8 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use petasos_na::provider::{
-    Access, Arena, Caps, ConnId, ConnInfo, Direction, Endpoint, Full, Grant, OpId, PLACED_HEAD,
-    Provider, Registration, Rma, Sink, Span, Time,
+    Access, Arena, Caps, ConnId, ConnInfo, Direct, Direction, Endpoint, Full, Grant, Landing, OpId,
+    PLACED_HEAD, Provider, Registration, Rma, Sink, Span, Time,
 };
 use petasos_na::{Error, ErrorKind, Result};
 
@@ -19,6 +19,7 @@ pub(super) struct Operation {
     pub direction: Direction,
     pub registration: Registration,
     pub local: Span,
+    pub landing: Landing,
     pub remote: Grant,
     pub id: OpId,
 }
@@ -30,11 +31,11 @@ impl Operation {
     ///
     /// As for [`Rma::start`].
     pub unsafe fn start(self, below: &mut dyn Provider) {
-        let Self { conn, direction, registration, local, remote, id } = self;
+        let Self { conn, direction, registration, local, landing, remote, id } = self;
         // A carrier without one-sided access has refused the registration that this would need.
         if let Some(rma) = below.rma() {
             // SAFETY: the caller's promise.
-            unsafe { rma.start(conn, direction, registration, local, remote, id) }
+            unsafe { rma.start(conn, direction, registration, local, landing, remote, id) }
         }
     }
 }
@@ -51,7 +52,7 @@ pub(super) fn closed() -> Error {
 ///
 /// Together with its carrier, a layer keeps the promises of [`Rma`].
 pub(super) unsafe trait Layer: Send {
-    fn caps(&self, below: Caps) -> Caps {
+    fn direct(&self, below: Option<Direct>) -> Option<Direct> {
         below
     }
 
@@ -85,7 +86,7 @@ pub(super) unsafe trait Layer: Send {
         unsafe { one_sided(below)?.register(span, access) }
     }
 
-    fn lend(
+    unsafe fn lend(
         &mut self,
         below: &mut dyn Provider,
         conn: ConnId,
@@ -93,7 +94,8 @@ pub(super) unsafe trait Layer: Send {
         span: Span,
         arena: Option<&Arc<Arena>>,
     ) -> Option<Grant> {
-        below.rma()?.lend(conn, registration, span, arena)
+        // SAFETY: the caller's promise.
+        unsafe { below.rma()?.lend(conn, registration, span, arena) }
     }
 
     fn recall(&mut self, below: &mut dyn Provider, conn: ConnId, grant: Grant) {
@@ -128,11 +130,12 @@ pub(super) unsafe trait Layer: Send {
     }
 
     /// The provider made of this layer and `carrier`.
-    fn over(self, carrier: Box<dyn Provider>) -> Box<dyn Provider>
+    fn over(self, mut carrier: Box<dyn Provider>) -> Box<dyn Provider>
     where
         Self: Sized + 'static,
     {
-        Box::new(Stack { carrier, layer: self })
+        let direct = self.direct(carrier.rma().map(|rma| rma.direct()));
+        Box::new(Stack { carrier, layer: self, direct })
     }
 }
 
@@ -146,11 +149,12 @@ struct Stack<L> {
     // Dropped first, because it may be writing into memory that the layer owns.
     carrier: Box<dyn Provider>,
     layer: L,
+    direct: Option<Direct>,
 }
 
 impl<L: Layer> Provider for Stack<L> {
     fn caps(&self) -> Caps {
-        self.layer.caps(self.carrier.caps())
+        self.carrier.caps()
     }
 
     fn listen(&mut self, at: &Endpoint) -> Result<Endpoint> {
@@ -197,32 +201,38 @@ impl<L: Layer> Provider for Stack<L> {
     }
 
     fn rma(&mut self) -> Option<&mut dyn Rma> {
-        self.caps().direct?;
+        self.direct?;
         Some(self)
     }
 }
 
 // SAFETY: every call goes to the layer or the carrier, which together keep these promises.
 unsafe impl<L: Layer> Rma for Stack<L> {
+    fn direct(&self) -> Direct {
+        self.direct.expect("only then is it offered")
+    }
+
     unsafe fn register(&mut self, span: Span, access: Access) -> Result<Registration> {
         // SAFETY: the caller's promise.
         unsafe { self.layer.register(&mut *self.carrier, span, access) }
     }
 
-    fn deregister(&mut self, registration: Registration) {
+    unsafe fn deregister(&mut self, registration: Registration) {
         if let Some(rma) = self.carrier.rma() {
-            rma.deregister(registration);
+            // SAFETY: the caller's promise.
+            unsafe { rma.deregister(registration) };
         }
     }
 
-    fn lend(
+    unsafe fn lend(
         &mut self,
         conn: ConnId,
         registration: Registration,
         span: Span,
         arena: Option<&Arc<Arena>>,
     ) -> Option<Grant> {
-        self.layer.lend(&mut *self.carrier, conn, registration, span, arena)
+        // SAFETY: the caller's promise.
+        unsafe { self.layer.lend(&mut *self.carrier, conn, registration, span, arena) }
     }
 
     fn recall(&mut self, conn: ConnId, grant: Grant) {
@@ -241,10 +251,11 @@ unsafe impl<L: Layer> Rma for Stack<L> {
         direction: Direction,
         registration: Registration,
         local: Span,
+        landing: Landing,
         remote: Grant,
         id: OpId,
     ) {
-        let operation = Operation { conn, direction, registration, local, remote, id };
+        let operation = Operation { conn, direction, registration, local, landing, remote, id };
         // SAFETY: the caller's promise.
         unsafe { self.layer.start(&mut *self.carrier, operation) }
     }

@@ -60,10 +60,10 @@ unsafe fn over_gets(carrier: Box<dyn Provider>, buffers: usize) -> Result<Box<dy
     chain(widened.over(Strict::new(word).over(carrier)), buffers)
 }
 
-/// Lets any provider GET any range, with that many bounce buffers. Its loans must cover whole
+/// Lets any provider GET any range, with that many bounce buffers. Its grants must cover whole
 /// words, which [`Widened`] sees to.
 fn chain(mut carrier: Box<dyn Provider>, buffers: usize) -> Result<Box<dyn Provider>> {
-    match carrier.caps().direct.map(|direct| direct.get_alignment) {
+    match carrier.rma().map(|rma| rma.direct().get_alignment) {
         Some(word @ 2..) => {
             Ok(Chained::new(&mut *carrier, Rules { word, ..Rules::ARIES }, buffers)?.over(carrier))
         }

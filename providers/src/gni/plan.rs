@@ -13,7 +13,7 @@ pub(super) struct Rules {
 
 /// One GET that the carrier accepts.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Piece {
+pub(super) struct Fragment {
     pub address: u64,
     pub len: usize,
     /// Where it lands in the bounce buffer, or `None` if it goes straight to the destination.
@@ -28,11 +28,11 @@ pub(super) struct Piece {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Plan {
     /// It is aligned already.
-    Direct(Piece),
+    Direct(Fragment),
     /// The words that enclose it go to a bounce buffer.
-    Indirect(Piece),
+    Indirect(Fragment),
     /// The aligned middle goes to the destination, and the words at its ends to a bounce buffer.
-    Chained { head: Option<Piece>, middle: Piece, tail: Option<Piece> },
+    Chained { head: Option<Fragment>, middle: Fragment, tail: Option<Fragment> },
 }
 
 impl Rules {
@@ -54,9 +54,9 @@ impl Rules {
         let word = self.word as u64;
         let end = address.checked_add(len as u64)?;
         let words = address - address % word..end.checked_next_multiple_of(word)?;
-        let piece = |read: Range<u64>, bounce| {
+        let fragment = |read: Range<u64>, bounce| {
             let wanted = read.start.max(address)..read.end.min(end);
-            Piece {
+            Fragment {
                 address: read.start,
                 len: (read.end - read.start) as usize,
                 bounce,
@@ -65,36 +65,36 @@ impl Rules {
             }
         };
         if words == (address..end) {
-            return Some(Plan::Direct(piece(words, None)));
+            return Some(Plan::Direct(fragment(words, None)));
         }
         if len < self.shortest_chain() {
-            return Some(Plan::Indirect(piece(words, Some(0))));
+            return Some(Plan::Indirect(fragment(words, Some(0))));
         }
         let middle = address.next_multiple_of(word)..end - end % word;
-        let end_word = |read: Range<u64>, at| (!read.is_empty()).then(|| piece(read, Some(at)));
+        let end_word = |read: Range<u64>, at| (!read.is_empty()).then(|| fragment(read, Some(at)));
         Some(Plan::Chained {
             head: end_word(words.start..middle.start, 0),
             tail: end_word(middle.end..words.end, self.word),
-            middle: piece(middle, None),
+            middle: fragment(middle, None),
         })
     }
 }
 
 impl Plan {
-    /// The most pieces in a plan.
-    pub const MAX_PIECES: usize = 3;
+    /// The most fragments in a plan.
+    pub const MAX_FRAGMENTS: usize = 3;
 
     /// The plan for an operation that no rule applies to.
     pub fn whole(address: u64, len: usize) -> Self {
-        Self::Direct(Piece { address, len, bounce: None, skip: 0, fills: 0..len })
+        Self::Direct(Fragment { address, len, bounce: None, skip: 0, fills: 0..len })
     }
 
-    pub fn pieces(&self) -> impl Iterator<Item = &Piece> {
-        let pieces: [_; Self::MAX_PIECES] = match self {
-            Self::Direct(piece) | Self::Indirect(piece) => [Some(piece), None, None],
+    pub fn fragments(&self) -> impl Iterator<Item = &Fragment> {
+        let fragments: [_; Self::MAX_FRAGMENTS] = match self {
+            Self::Direct(fragment) | Self::Indirect(fragment) => [Some(fragment), None, None],
             Self::Chained { head, middle, tail } => [head.as_ref(), Some(middle), tail.as_ref()],
         };
-        pieces.into_iter().flatten()
+        fragments.into_iter().flatten()
     }
 
     pub fn bounces(&self) -> bool {
@@ -111,28 +111,33 @@ mod tests {
         let plan = |address, len| Rules::ARIES.plan(address, len).unwrap();
         assert_eq!(Rules::ARIES.bounce_len(), 64);
         assert!(matches!(plan(8, 4), Plan::Direct(_)));
-        assert!(matches!(plan(3, 59), Plan::Indirect(Piece { address: 0, len: 64, .. })));
+        assert!(matches!(plan(3, 59), Plan::Indirect(Fragment { address: 0, len: 64, .. })));
         assert!(matches!(plan(3, 60), Plan::Chained { head: Some(_), tail: Some(_), .. }));
         assert!(matches!(plan(3, 61), Plan::Chained { head: Some(_), tail: None, .. }));
         assert!(matches!(plan(4, 61), Plan::Chained { head: None, tail: Some(_), .. }));
     }
 
     #[test]
-    fn pieces_are_whole_words_that_tile_the_range_under_any_rules() {
+    fn fragments_are_whole_words_that_tile_the_range_under_any_rules() {
         for (word, chain_from) in [(1, 0), (3, 0), (4, 0), (4, 60), (8, 60), (64, 60)] {
             let rules = Rules { word, chain_from };
             for (address, len) in (0..2 * word).flat_map(|at| (1..260).map(move |len| (at, len))) {
                 let (mut filled, mut bounced) = (0, 0);
-                for piece in rules.plan(address as u64, len).unwrap().pieces() {
-                    let start = piece.address as usize;
-                    assert_eq!((start % word, piece.len % word), (0, 0));
-                    assert!(start + word > address && start + piece.len < address + len + word);
-                    assert_eq!((piece.fills.start, start + piece.skip), (filled, address + filled));
-                    assert!(piece.skip + piece.fills.len() <= piece.len);
-                    filled = piece.fills.end;
-                    match piece.bounce {
-                        Some(at) => assert!(std::mem::replace(&mut bounced, at + piece.len) <= at),
-                        None => assert_eq!(piece.len, piece.fills.len()),
+                for fragment in rules.plan(address as u64, len).unwrap().fragments() {
+                    let start = fragment.address as usize;
+                    assert_eq!((start % word, fragment.len % word), (0, 0));
+                    assert!(start + word > address && start + fragment.len < address + len + word);
+                    assert_eq!(
+                        (fragment.fills.start, start + fragment.skip),
+                        (filled, address + filled)
+                    );
+                    assert!(fragment.skip + fragment.fills.len() <= fragment.len);
+                    filled = fragment.fills.end;
+                    match fragment.bounce {
+                        Some(at) => {
+                            assert!(std::mem::replace(&mut bounced, at + fragment.len) <= at)
+                        }
+                        None => assert_eq!(fragment.len, fragment.fills.len()),
                     }
                 }
                 assert_eq!(filled, len);

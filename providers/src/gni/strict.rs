@@ -1,6 +1,6 @@
 //! Imposes an alignment rule on a carrier that has none.
 
-use petasos_na::provider::{Caps, Direct, Direction, OpId, Provider, Sink};
+use petasos_na::provider::{Direct, Direction, OpId, Provider, Sink};
 use petasos_na::{Error, ErrorKind};
 
 use super::layer::{Layer, Operation};
@@ -19,10 +19,9 @@ impl Strict {
 
 // SAFETY: an operation goes to the carrier unchanged, or touches nothing.
 unsafe impl Layer for Strict {
-    fn caps(&self, below: Caps) -> Caps {
+    fn direct(&self, below: Option<Direct>) -> Option<Direct> {
         // With no threshold, even the smallest transfer meets the rule.
-        let strict = |direct| Direct { threshold: 0, get_alignment: self.word, ..direct };
-        Caps { direct: below.direct.map(strict), ..below }
+        Some(Direct { threshold: 0, get_alignment: self.word, ..below? })
     }
 
     fn work(&mut self, _below: &mut dyn Provider, above: &mut dyn Sink) {

@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use petasos_na::provider::{
-    Access, ConnId, ConnInfo, Direction, Endpoint, Grant, Mapping, OpId, PLACED_HEAD, Sink, Span,
-    Time,
+    Access, ConnId, ConnInfo, Direction, Endpoint, Grant, Landing, Mapping, OpId, PLACED_HEAD,
+    Sink, Span, Time,
 };
 use petasos_na::{Error, ErrorKind};
 
@@ -98,7 +98,8 @@ impl Pair {
         let rma = self.owner.rma().unwrap();
         // SAFETY: every test's memory outlives its providers.
         let registration = unsafe { rma.register(span, access) }.unwrap();
-        rma.lend(CONN, registration, span, None).unwrap()
+        // SAFETY: as above.
+        unsafe { rma.lend(CONN, registration, span, None) }.unwrap()
     }
 
     fn lend_source(&mut self, offset: usize, len: usize) -> Grant {
@@ -113,7 +114,7 @@ impl Pair {
         // SAFETY: `gets` keeps the buffer, which nothing reads until the operation has ended.
         unsafe {
             let registration = rma.register(span, Access::LocalWrite).unwrap();
-            rma.start(CONN, direction, registration, span, remote, id);
+            rma.start(CONN, direction, registration, span, Landing::Exposed, remote, id);
         }
     }
 
@@ -183,17 +184,17 @@ impl Gate {
         (gate.clone(), Pair::new(|carrier| on_gets(gate.over(carrier)), on_gets))
     }
 
-    /// The pieces that have ended since the last call, in the order of their posting.
-    fn pieces(&self, pair: &mut Pair) -> Vec<OpId> {
+    /// The fragments that have ended since the last call, in the order of their posting.
+    fn fragments(&self, pair: &mut Pair) -> Vec<OpId> {
         pair.settle();
-        let mut pieces: Vec<_> = self.kept.lock().unwrap().drain(..).map(|(id, _)| id).collect();
-        pieces.sort();
-        pieces
+        let mut fragments: Vec<_> = self.kept.lock().unwrap().drain(..).map(|(id, _)| id).collect();
+        fragments.sort();
+        fragments
     }
 
-    fn end(&self, pair: &mut Pair, piece: OpId, result: Result<(), ErrorKind>) {
+    fn end(&self, pair: &mut Pair, fragment: OpId, result: Result<(), ErrorKind>) {
         let result = result.map_err(|kind| Error::new(kind, "injected"));
-        self.handed_back.lock().unwrap().push((piece, result));
+        self.handed_back.lock().unwrap().push((fragment, result));
         pair.settle();
     }
 }
@@ -219,24 +220,24 @@ fn carrier_refuses_a_misaligned_get_without_the_wrapper() {
 }
 
 #[test]
-fn pieces_that_fail_are_cancelled_or_repeat_in_any_order_give_one_completion() {
+fn fragments_that_fail_are_cancelled_or_repeat_in_any_order_give_one_completion() {
     let fates = [Ok(()), Err(ErrorKind::Fabric), Err(ErrorKind::Cancelled)];
     // With one bounce buffer, a leak would stall the next round.
     let (gate, mut pair) = Gate::pair();
-    // Every sequence of four completions in which each piece has one, and so one of them has two.
+    // Every sequence of four completions in which each fragment has one, and so one of them has two.
     let digits = |number: usize, count| (0..count).map(move |place| number / 3usize.pow(place) % 3);
     let orders = (0..81).map(|number| digits(number, 4).collect::<Vec<_>>());
-    for order in orders.filter(|order| (0..3).all(|piece| order.contains(&piece))) {
+    for order in orders.filter(|order| (0..3).all(|fragment| order.contains(&fragment))) {
         for fate in (0..27).map(|n| digits(n, 3).map(|digit| fates[digit]).collect::<Vec<_>>()) {
             pair.get(1, 101);
-            let pieces = gate.pieces(&mut pair);
-            assert_eq!(pieces.len(), 3);
-            for (step, &piece) in order.iter().enumerate() {
-                gate.end(&mut pair, pieces[piece], fate[piece]);
-                let all_ended = (0..3).all(|piece| order[..=step].contains(&piece));
+            let fragments = gate.fragments(&mut pair);
+            assert_eq!(fragments.len(), 3);
+            for (step, &fragment) in order.iter().enumerate() {
+                gate.end(&mut pair, fragments[fragment], fate[fragment]);
+                let all_ended = (0..3).all(|fragment| order[..=step].contains(&fragment));
                 assert_eq!(pair.heard.completions.len(), usize::from(all_ended));
             }
-            let expected = order.iter().try_for_each(|&piece| fate[piece]);
+            let expected = order.iter().try_for_each(|&fragment| fate[fragment]);
             let (got, _) = &pair.gets[0];
             assert_eq!([got[5], got[105]] == [GUARD; 2], expected.is_err(), "ends were copied");
             assert_eq!(pair.outcomes(), [expected]);
@@ -246,17 +247,17 @@ fn pieces_that_fail_are_cancelled_or_repeat_in_any_order_give_one_completion() {
 }
 
 #[test]
-fn bounce_buffer_is_kept_after_an_error_until_every_piece_has_ended() {
+fn bounce_buffer_is_kept_after_an_error_until_every_fragment_has_ended() {
     let (gate, mut pair) = Gate::pair();
     pair.get(1, 101);
     pair.get(2, 3);
-    let first = gate.pieces(&mut pair);
+    let first = gate.fragments(&mut pair);
     gate.end(&mut pair, first[0], Err(ErrorKind::Fabric));
     gate.end(&mut pair, first[1], Ok(()));
-    assert_eq!(gate.pieces(&mut pair), []);
+    assert_eq!(gate.fragments(&mut pair), []);
     gate.end(&mut pair, first[2], Ok(()));
-    let second = gate.pieces(&mut pair);
-    // A late repeat must not be taken for a piece of the buffer's next user.
+    let second = gate.fragments(&mut pair);
+    // A late repeat must not be taken for a fragment of the buffer's next user.
     gate.end(&mut pair, first[0], Err(ErrorKind::Fabric));
     gate.end(&mut pair, second[0], Ok(()));
     assert_eq!(pair.outcomes(), [Err(ErrorKind::Fabric), Ok(())]);
@@ -268,7 +269,7 @@ fn aligned_get_does_not_wait_for_a_bounce_buffer() {
     for (offset, len) in [(1, 1), (1, 1), (4, 4)] {
         pair.get(offset, len);
     }
-    assert_eq!(gate.pieces(&mut pair).len(), 2);
+    assert_eq!(gate.fragments(&mut pair).len(), 2);
 }
 
 #[test]
@@ -305,7 +306,7 @@ fn region_at_a_page_boundary_is_not_widened_past_it() {
         let remote = pair.lend(page.span().part(offset, len).unwrap(), Access::RemoteRead);
         pair.get_from(remote, &vec![0; len]);
         assert_eq!(pair.outcomes(), [Ok(())]);
-        // One byte further is outside the page, and outside the loan.
+        // One byte further is outside the page, and outside the grant.
         let beyond = Grant { address: remote.address + (4096 - offset) as u64, ..remote };
         pair.get_from(beyond, &[0]);
         assert_eq!(pair.outcomes(), [Err(ErrorKind::Revoked)]);
@@ -316,8 +317,8 @@ fn region_at_a_page_boundary_is_not_widened_past_it() {
 fn put_is_neither_split_nor_widened() {
     let mut target = [0u32; 2];
     let mut pair = Pair::of(on_gets);
-    let remote = pair
-        .lend(Span::new(target.as_mut_ptr().cast(), 8).part(1, 2).unwrap(), Access::RemoteWrite);
+    let span = Span::of_mut(zerocopy::IntoBytes::as_mut_bytes(&mut target));
+    let remote = pair.lend(span.part(1, 2).unwrap(), Access::RemoteWrite);
     for len in [2, 3] {
         pair.start(Direction::Push, remote, vec![GUARD; len + 10], &vec![GUARD; len]);
     }
@@ -326,7 +327,7 @@ fn put_is_neither_split_nor_widened() {
 }
 
 #[test]
-fn recalled_loan_cannot_be_read() {
+fn recalled_grant_cannot_be_read() {
     for wrap in [on_gets, on_frames] {
         let mut pair = Pair::of(wrap);
         let remote = pair.lend_source(1, 101);

@@ -10,13 +10,13 @@ use petasos_na::provider::{Access, Arena, ConnId, Grant, Provider, Registration,
 
 use super::layer::{Layer, one_sided};
 
-/// Keeps the bytes that a chained GET reads beyond a range inside its registration and its loan.
+/// Keeps the bytes that a chained GET reads beyond a range inside its registration and its grant.
 pub(super) struct Widened {
     word: usize,
     /// Registrations for peers to read. An entry lasts until its number is used again.
     readable: HashSet<Registration>,
-    /// Each connection's widened loans: the grant that we gave, and the carrier's.
-    loans: HashMap<ConnId, Vec<(Grant, Grant)>>,
+    /// Each connection's widened grants: the grant that we gave, and the carrier's.
+    grants: HashMap<ConnId, Vec<(Grant, Grant)>>,
 }
 
 impl Widened {
@@ -25,21 +25,22 @@ impl Widened {
     /// `word` divides the page size, and the carrier reads lent memory from outside this program,
     /// as a device, the kernel or another process does: the extra bytes belong to other objects.
     pub unsafe fn new(word: usize) -> Self {
-        Self { word, readable: HashSet::new(), loans: HashMap::new() }
+        Self { word, readable: HashSet::new(), grants: HashMap::new() }
     }
 
     /// The words that enclose `span`, and where it starts in them.
     fn widen(&self, span: Span) -> (Span, usize) {
         let lead = span.as_ptr().addr() % self.word;
         let len = (lead + span.len()).next_multiple_of(self.word);
-        (Span::new(span.as_ptr().wrapping_sub(lead), len), lead)
+        // SAFETY: a word lies in one page.
+        (unsafe { Span::new(span.as_ptr().wrapping_sub(lead), len) }, lead)
     }
 }
 
 // SAFETY: the extra bytes are only read, and `new` says why that does no harm.
 unsafe impl Layer for Widened {
     fn closed(&mut self, conn: ConnId) {
-        self.loans.remove(&conn);
+        self.grants.remove(&conn);
     }
 
     unsafe fn register(
@@ -60,7 +61,7 @@ unsafe impl Layer for Widened {
         Ok(registration)
     }
 
-    fn lend(
+    unsafe fn lend(
         &mut self,
         below: &mut dyn Provider,
         conn: ConnId,
@@ -69,21 +70,23 @@ unsafe impl Layer for Widened {
         arena: Option<&Arc<Arena>>,
     ) -> Option<Grant> {
         if !self.readable.contains(&registration) {
-            return below.rma()?.lend(conn, registration, span, arena);
+            // SAFETY: the caller's promise.
+            return unsafe { below.rma()?.lend(conn, registration, span, arena) };
         }
         let (words, lead) = self.widen(span);
         // A pool may end in the middle of a word. Its last bytes are then lent as plain memory.
         let arena = arena.filter(|arena| arena.span().offset_of(words).is_some());
-        let carriers = below.rma()?.lend(conn, registration, words, arena)?;
+        // SAFETY: the caller's promise. The registration is as wide, and `new` covers the extra bytes.
+        let carriers = unsafe { below.rma()?.lend(conn, registration, words, arena) }?;
         let ours = Grant { address: carriers.address + lead as u64, ..carriers };
-        self.loans.entry(conn).or_default().push((ours, carriers));
+        self.grants.entry(conn).or_default().push((ours, carriers));
         Some(ours)
     }
 
     fn recall(&mut self, below: &mut dyn Provider, conn: ConnId, grant: Grant) {
-        let widened = self.loans.get_mut(&conn).and_then(|loans| {
-            let index = loans.iter().position(|&(ours, _)| ours == grant)?;
-            Some(loans.swap_remove(index).1)
+        let widened = self.grants.get_mut(&conn).and_then(|grants| {
+            let index = grants.iter().position(|&(ours, _)| ours == grant)?;
+            Some(grants.swap_remove(index).1)
         });
         if let Some(rma) = below.rma() {
             rma.recall(conn, widened.unwrap_or(grant));

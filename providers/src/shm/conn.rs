@@ -19,6 +19,7 @@ const NOTICE_TURN: usize = 512;
 
 pub(super) struct Conn {
     pub socket: Socket,
+    pub serial: u64,
     pub peer: Credentials,
     /// `None` until the dialer's segment has arrived.
     pub rings: Option<Rings>,
@@ -28,8 +29,8 @@ pub(super) struct Conn {
     pub unflushed: bool,
     /// Whether the engine waits to hear that there is room.
     pub full: bool,
-    /// One bit for each loan word in use.
-    pub loans: u128,
+    /// One bit for each grant word in use.
+    pub grants: u128,
     /// The ids of our pools that the peer has been given, and its pools that we have mapped.
     pub shared_pools: Vec<u64>,
     pub pools: Vec<(u64, PeerPool)>,
@@ -105,11 +106,12 @@ impl Conn {
         Ok(Self {
             socket,
             peer: Credentials { uid: peer.uid, pid: peer.pid as u32 },
+            serial: 0,
             rings: None,
             hot: None,
             unflushed: false,
             full: false,
-            loans: 0,
+            grants: 0,
             shared_pools: Vec::new(),
             pools: Vec::new(),
         })

@@ -7,22 +7,24 @@
 pub(crate) mod conn;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzz;
-mod loans;
+mod grants;
 #[cfg(test)]
 mod model;
 mod notice;
 mod pools;
 mod ring;
 pub(crate) mod segment;
+#[cfg(test)]
+mod tests;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::io;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use petasos_na::provider::{
-    Caps, ConnId, ConnInfo, Direct, Endpoint, Fence, Full, Provider, Rma, Role, Sink, Time,
+    Caps, ConnId, ConnInfo, Endpoint, Full, Provider, Rma, Role, Sink, Time,
 };
 use petasos_na::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
@@ -31,9 +33,10 @@ use socket2::{Domain, SockAddr, Socket, Type};
 
 use self::conn::{Conn, Rings, ring, wrong_user};
 use self::ring::Memory;
-use self::segment::{Half, MAX_LOANS};
+use self::segment::{Half, MAX_GRANTS};
 use crate::acceptor::{Acceptor, LISTENER};
 use crate::poller::{Interest, Poller};
+use crate::random::random;
 
 /// While some rings are polled, how often the sockets are looked at too.
 const POLL_INTERVAL: Duration = Duration::from_micros(20);
@@ -42,8 +45,6 @@ const POLL_INTERVAL: Duration = Duration::from_micros(20);
 const COOL_AFTER: (Duration, u64) = (Duration::from_millis(2), 64);
 /// The frames taken from one ring in one poll. They are answered while the peer sends more.
 const FRAME_TURN: usize = 8;
-/// From this size on, one copy and a round trip beat two copies through the ring.
-const DIRECT_THRESHOLD: usize = 16 << 10;
 const MAX_NAME: usize = 80;
 
 /// The settings of `shm://`.
@@ -55,6 +56,17 @@ pub struct ShmConfig {
     pub allow_other_users: bool,
 }
 
+/// A connection's slot and serial number. It finds nothing once that has closed, so closing need
+/// not search the lists that name it.
+#[derive(Clone, Copy)]
+struct ConnKey(usize, u64);
+
+impl ConnKey {
+    fn find(self, conns: &mut Slab<Conn>) -> Option<&mut Conn> {
+        conns.get_mut(self.0).filter(|conn| conn.serial == self.1)
+    }
+}
+
 pub(crate) struct Shm {
     user: u32,
     only_user: Option<u32>,
@@ -64,14 +76,18 @@ pub(crate) struct Shm {
     poller: Poller,
     acceptor: Acceptor,
     conns: Slab<Conn>,
-    hot: Vec<usize>,
+    /// How many connections there have been.
+    serial: u64,
+    hot: Vec<ConnKey>,
     /// Connections that we made, and have not yet reported.
-    opened: Vec<(usize, Endpoint)>,
+    opened: Vec<(ConnKey, Endpoint)>,
     unflushed: Vec<usize>,
-    reads: VecDeque<loans::Read>,
+    /// The id of each of our pools, with each connection whose peer has it.
+    sharers: BTreeSet<(u64, usize)>,
+    reads: VecDeque<grants::Read>,
     /// Whether the last poll left its share of `reads` to the next.
     copy_put_off: bool,
-    /// The last loan key. It starts at random, and its low bits are free for the loan's index.
+    /// The last grant key. It starts at random, and its low bits are free for the grant's index.
     next_key: u64,
     scratch: Box<[u8]>,
     next_poll: Time,
@@ -81,7 +97,7 @@ pub(crate) struct Shm {
 /// The canonical form of a name: lower case, and made up if a listener gave none.
 pub(crate) fn name(endpoint: &Endpoint, role: Role) -> Result<String> {
     match endpoint.location() {
-        "" if role == Role::Listen => Ok(format!("{:016x}", random()?)),
+        "" if role == Role::Listen => Ok(format!("{:016x}", random())),
         name if (1..=MAX_NAME).contains(&name.len()) => Ok(name.to_ascii_lowercase()),
         _ => {
             let text = format!(
@@ -90,12 +106,6 @@ pub(crate) fn name(endpoint: &Endpoint, role: Role) -> Result<String> {
             Err(Error::new(ErrorKind::InvalidInput, text))
         }
     }
-}
-
-fn random() -> io::Result<u64> {
-    let mut bytes = [0; 8];
-    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
-    Ok(u64::from_le_bytes(bytes))
 }
 
 fn socket_for(endpoint: &Endpoint) -> io::Result<(Socket, SockAddr)> {
@@ -113,13 +123,15 @@ impl Shm {
             poller: Poller::new()?,
             acceptor: Acceptor::default(),
             conns: Slab::new(),
+            serial: 0,
+            sharers: BTreeSet::new(),
             hot: Vec::new(),
             opened: Vec::new(),
             unflushed: Vec::new(),
             reads: VecDeque::new(),
             copy_put_off: false,
-            next_key: random()?.wrapping_mul(MAX_LOANS as u64),
-            scratch: vec![0; Half::MAX_FRAME].into(),
+            next_key: random().wrapping_mul(MAX_GRANTS as u64),
+            scratch: vec![0; grants::BOUNCE.max(Half::MAX_FRAME)].into(),
             next_poll: Time::ZERO,
             polls: 0,
         })
@@ -131,7 +143,8 @@ impl Shm {
 
     fn add(&mut self, conn: Conn) -> io::Result<usize> {
         self.poller.add(&conn.socket, self.conns.vacant_key() as u64, Interest::IN)?;
-        Ok(self.conns.insert(conn))
+        self.serial += 1;
+        Ok(self.conns.insert(Conn { serial: self.serial, ..conn }))
     }
 
     fn report_up(&mut self, id: usize, remote: Endpoint, sink: &mut dyn Sink) {
@@ -142,18 +155,18 @@ impl Shm {
     /// Has a connection's rings polled each round.
     #[inline]
     fn warm(&mut self, id: usize, now: Time) {
-        if let Some(Conn { rings: Some(rings), hot, .. }) = self.conns.get_mut(id)
+        if let Some(Conn { rings: Some(rings), hot, serial, .. }) = self.conns.get_mut(id)
             && hot.replace((now, self.polls)).is_none()
         {
             rings.reader.wake();
-            self.hot.push(id);
+            self.hot.push(ConnKey(id, *serial));
         }
     }
 
     /// Has the connections without traffic since `idle_since` ask for doorbells instead.
     fn cool(&mut self, idle_since: impl Fn((Time, u64)) -> bool) {
-        self.hot.retain(|id| {
-            let Some(Conn { rings: Some(rings), hot, full, .. }) = self.conns.get_mut(*id) else {
+        self.hot.retain(|key| {
+            let Some(Conn { rings: Some(rings), hot, full, .. }) = key.find(&mut self.conns) else {
                 return false;
             };
             let asleep = hot.is_none_or(&idle_since)
@@ -166,9 +179,11 @@ impl Shm {
 
     fn poll_sockets(&mut self, now: Time, sink: &mut dyn Sink) -> bool {
         let mut moved = !self.opened.is_empty();
-        for (id, remote) in std::mem::take(&mut self.opened) {
-            self.report_up(id, remote, sink);
-            self.warm(id, now);
+        for (key, remote) in std::mem::take(&mut self.opened) {
+            if key.find(&mut self.conns).is_some() {
+                self.report_up(key.0, remote, sink);
+                self.warm(key.0, now);
+            }
         }
         self.acceptor.resume(&self.poller, now);
         self.poller.poll();
@@ -222,14 +237,7 @@ impl Shm {
 
 impl Provider for Shm {
     fn caps(&self) -> Caps {
-        let direct = Direct {
-            fence: Fence::Revoke,
-            put: false,
-            threshold: DIRECT_THRESHOLD,
-            max_len: usize::MAX,
-            get_alignment: 1,
-        };
-        Caps { direct: Some(direct), reports_death: true }
+        Caps { reports_death: true }
     }
 
     fn listen(&mut self, at: &Endpoint) -> Result<Endpoint> {
@@ -256,19 +264,17 @@ impl Provider for Shm {
         notice::send(&conn.socket, notice::SEGMENT, notice::VERSION, Some(file.as_fd()))?;
         conn.rings = Some(Rings::new(halves));
         let id = self.add(conn)?;
-        self.opened.push((id, to.clone()));
+        self.opened.push((ConnKey(id, self.serial), to.clone()));
         self.next_poll = Time::ZERO;
         Ok(ConnId(id))
     }
 
     fn close(&mut self, ConnId(id): ConnId) {
         let Some(mut conn) = self.conns.try_remove(id) else { return };
-        while conn.loans != 0 {
-            conn.end_loan(conn.loans.trailing_zeros().into());
+        while conn.grants != 0 {
+            conn.end_grant(conn.grants.trailing_zeros().into());
         }
-        self.hot.retain(|other| *other != id);
-        self.opened.retain(|(other, _)| *other != id);
-        self.reads.iter_mut().for_each(|read| _ = read.conn.take_if(|other| *other == id));
+        conn.shared_pools.iter().for_each(|pool| _ = self.sharers.remove(&(*pool, id)));
         self.poller.remove(&conn.socket);
         // A forked child's copy of the socket must not keep the connection open.
         let _ = conn.socket.shutdown(Shutdown::Both);
@@ -313,7 +319,7 @@ impl Provider for Shm {
             moved = self.poll_sockets(now, sink);
         }
         for index in 0..self.hot.len() {
-            let id = self.hot[index];
+            let ConnKey(id, _) = self.hot[index];
             if self.receive(id, FRAME_TURN, sink) {
                 self.warm(id, now);
                 moved = true;

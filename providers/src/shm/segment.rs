@@ -1,4 +1,4 @@
-//! The memory that the two ends of a connection share: a ring and a table of loans each way.
+//! The memory that the two ends of a connection share: a ring and a table of grants each way.
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -12,7 +12,7 @@ use super::ring::{Control, Memory, SLOT_WORDS, Word};
 
 const SLOTS: usize = 256;
 const BYTES: usize = 96 << 10;
-pub(super) const MAX_LOANS: usize = 128;
+pub(super) const MAX_GRANTS: usize = 128;
 const SIZE: usize = 2 * (size_of::<Words>() + BYTES);
 
 /// Words that change together, apart from all others: processors fetch cache lines in pairs.
@@ -27,8 +27,8 @@ struct Words {
     writer_asleep: Apart<AtomicU64>,
     /// 1 once the reader has found that it may not read the writer's heap.
     heap_denied: Apart<AtomicU64>,
-    /// The key of each of the writer's loans, or 0.
-    loans: [AtomicU64; MAX_LOANS],
+    /// The key of each of the writer's grants, or 0.
+    grants: [AtomicU64; MAX_GRANTS],
     slots: [[AtomicU64; SLOT_WORDS]; SLOTS],
 }
 
@@ -76,9 +76,9 @@ impl Half {
         self.start.wrapping_add(size_of::<Words>() + offset)
     }
 
-    /// The word that holds `key` for as long as that loan lasts.
-    pub(super) fn loan(&self, key: u64) -> &AtomicU64 {
-        &self.words().loans[key as usize % MAX_LOANS]
+    /// The word that holds `key` for as long as that grant lasts.
+    pub(super) fn grant(&self, key: u64) -> &AtomicU64 {
+        &self.words().grants[key as usize % MAX_GRANTS]
     }
 
     pub(super) fn heap_denied(&self) -> &AtomicU64 {

@@ -58,7 +58,7 @@ pub enum SimFabric {
     ReadOnly,
     /// Peers read one-sidedly until the owner closes the link.
     FencedByClose,
-    /// Nothing stops a peer's read, so memory that is on loan when a link ends is quarantined.
+    /// Nothing stops a peer's read, so memory that is that is lent when a link ends is quarantined.
     Unfenced,
     /// There is no one-sided access, as with tcp.
     Messages,

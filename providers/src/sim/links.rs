@@ -31,6 +31,8 @@ pub(super) struct End {
     /// When the last packet from this end arrives. No later one may overtake it.
     last_arrival: Time,
     in_flight: usize,
+    /// How many one-sided operations it has in flight.
+    pub operations: usize,
     full: bool,
 }
 
@@ -89,6 +91,7 @@ impl State {
             phase,
             last_arrival: Time::ZERO,
             in_flight: 0,
+            operations: 0,
             full: false,
         };
         self.ends.insert(id, end(node, listener.unwrap_or(node), Phase::Open(conn)));
@@ -117,7 +120,7 @@ impl State {
         self.transmit(id, Packet::Closed);
         self.ends.remove(&id);
         if self.node(node).fabric.fence() != Some(Fence::None) {
-            self.loans.retain(|_, loan| loan.end != id);
+            self.grants.extract_if((id, 0)..=(id, u64::MAX), |_, _| true).for_each(drop);
         }
         // Operations that a partition held back must still complete.
         self.release(node);
@@ -129,7 +132,7 @@ impl State {
         dead.killed = true;
         dead.unflushed.clear();
         self.names.retain(|_, listener| *listener != node);
-        self.loans.retain(|_, loan| loan.owner != node);
+        self.grants.retain(|_, grant| grant.owner != node);
         let ends = self.ends.iter().filter(|(_, end)| end.node == node);
         for (id, phase) in ends.map(|(&id, end)| (id, end.phase)).collect::<Vec<_>>() {
             self.transmit(id, Packet::Closed);

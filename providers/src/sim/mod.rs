@@ -22,7 +22,7 @@ pub use self::faults::{SimFabric, SimFaults};
 use self::port::Port;
 pub use self::state::NodeId;
 use self::state::State;
-use crate::table::{Table, TransportConfig, route};
+use crate::loopback::{self, Loopback};
 
 pub(crate) const SCHEME: &str = "sim";
 
@@ -31,7 +31,7 @@ pub(crate) fn resolve(endpoint: &Endpoint, role: Role) -> Result<Vec<Route>> {
         let text = format!("\"{endpoint}\" is not an address: to connect, it needs a name");
         return Err(Error::new(ErrorKind::InvalidInput, text));
     }
-    Ok(vec![route(SCHEME, endpoint.location(), Reach::Process)])
+    Ok(vec![Route { endpoint: endpoint.clone(), instance: SCHEME.into(), reach: Reach::Process }])
 }
 
 /// Joins the process-wide network, which has no delay and no faults, on the real clock.
@@ -85,8 +85,7 @@ impl Network {
 
     /// The transports of the engine at `node`: this network, and nothing outside it.
     pub fn transports(&self, node: NodeId, fabric: SimFabric) -> Box<dyn Transports> {
-        let table = Table::new(TransportConfig::default());
-        Box::new(Confined { network: self.clone(), node, fabric, table })
+        Box::new(Confined { network: self.clone(), node, fabric })
     }
 
     /// Changes what goes wrong from now on.
@@ -121,7 +120,7 @@ impl Network {
             violation: state.violation,
             connections: state.ends.len(),
             registrations: state.nodes.values().map(|node| node.registrations.len()).sum(),
-            loans: state.loans.len(),
+            loans: state.grants.len(),
             operations: state.nodes.values().map(|node| node.operations.len()).sum(),
         }
     }
@@ -135,8 +134,6 @@ struct Confined {
     network: Network,
     node: NodeId,
     fabric: SimFabric,
-    /// For the engine's way to itself.
-    table: Table,
 }
 
 impl Transports for Confined {
@@ -151,12 +148,12 @@ impl Transports for Confined {
     fn open(&self, route: &Route) -> Result<Box<dyn Provider>> {
         match route.endpoint.scheme() {
             SCHEME => Ok(self.network.open(self.node, self.fabric)),
-            _ => self.table.open(route),
+            _ => Ok(Box::new(Loopback::default())),
         }
     }
 
     fn loopback(&self) -> Route {
-        self.table.loopback()
+        loopback::route()
     }
 }
 

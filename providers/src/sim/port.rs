@@ -5,8 +5,8 @@ use std::sync::{Arc, MutexGuard};
 
 use petasos_na::Result;
 use petasos_na::provider::{
-    Access, Arena, Caps, ConnId, Direction, Endpoint, Full, Grant, OpId, Provider, Registration,
-    Rma, Sink, Span, Time,
+    Access, Arena, Caps, ConnId, Direct, Direction, Endpoint, Full, Grant, Landing, OpId, Provider,
+    Registration, Rma, Sink, Span, Time,
 };
 
 use super::Network;
@@ -59,7 +59,7 @@ impl Drop for Port {
 
 impl Provider for Port {
     fn caps(&self) -> Caps {
-        Caps { direct: self.fabric.direct(), reports_death: true }
+        Caps { reports_death: true }
     }
 
     fn listen(&mut self, at: &Endpoint) -> Result<Endpoint> {
@@ -143,18 +143,22 @@ fn deliver(report: Report, sink: &mut dyn Sink) {
     }
 }
 
-// SAFETY: memory is touched only under the network's lock, between an operation's span and a loan
+// SAFETY: memory is touched only under the network's lock, between an operation's span and a grant
 // that is in the table and allows it. Every way of ending either, the drop included, takes the lock.
 unsafe impl Rma for Port {
+    fn direct(&self) -> Direct {
+        self.fabric.direct().expect("only then is it offered")
+    }
+
     unsafe fn register(&mut self, span: Span, access: Access) -> Result<Registration> {
         self.network.lock().register(self.node, span, access)
     }
 
-    fn deregister(&mut self, registration: Registration) {
+    unsafe fn deregister(&mut self, registration: Registration) {
         self.network.lock().deregister(self.node, registration);
     }
 
-    fn lend(
+    unsafe fn lend(
         &mut self,
         conn: ConnId,
         registration: Registration,
@@ -164,8 +168,8 @@ unsafe impl Rma for Port {
         self.network.lock().lend(self.node, conn, registration, span)
     }
 
-    fn recall(&mut self, _conn: ConnId, grant: Grant) {
-        self.network.lock().loans.remove(&grant.key);
+    fn recall(&mut self, conn: ConnId, grant: Grant) {
+        self.network.lock().recall(self.node, conn, grant.key);
     }
 
     unsafe fn start(
@@ -174,6 +178,7 @@ unsafe impl Rma for Port {
         direction: Direction,
         registration: Registration,
         local: Span,
+        _: Landing,
         remote: Grant,
         op: OpId,
     ) {

@@ -1,5 +1,7 @@
 //! One-sided access on a simulated network, and the faults of its completions.
 
+use std::collections::BTreeSet;
+
 use petasos_na::provider::{
     Access, ConnId, Direction, ErrorExt, Fence, Grant, OpId, Registration, Span,
 };
@@ -11,12 +13,19 @@ use super::state::{Event, NodeId, Report, State};
 
 /// The vendor code of a simulated error completion.
 const VENDOR_CODE: i32 = 0x14;
-/// The most loans, and the most operations, that a connection may have.
+/// The most grants, and the most operations, that a connection may have.
 const LIMIT: usize = 128;
 
-pub(super) struct Loan {
+pub(super) struct Registered {
+    span: Span,
+    access: Access,
+    operations: usize,
+    /// Where its grants are in the network's table, if they have not ended with their link.
+    grants: BTreeSet<(EndId, u64)>,
+}
+
+pub(super) struct Lent {
     pub owner: NodeId,
-    pub end: EndId,
     registration: Registration,
     span: Span,
     access: Access,
@@ -37,16 +46,34 @@ impl State {
             let text = "the simulation refused to register the memory";
             return Err(Error::new(ErrorKind::Exhausted, text));
         }
-        Ok(Registration(self.node(node).registrations.insert((span, access))))
+        let registered = Registered { span, access, operations: 0, grants: BTreeSet::new() };
+        Ok(Registration(self.node(node).registrations.insert(registered)))
     }
 
     pub fn deregister(&mut self, node: NodeId, registration: Registration) {
-        let owner = self.node(node);
-        let busy = owner.operations.values().any(|started| started.registration == registration);
-        if owner.registrations.try_remove(registration.0).is_none() || busy {
+        let ended = self.node(node).registrations.try_remove(registration.0);
+        if ended.as_ref().is_none_or(|ended| ended.operations > 0) {
             self.violated("ended a registration twice, or under an operation");
         }
-        self.loans.retain(|_, loan| (loan.owner, loan.registration) != (node, registration));
+        ended.iter().flat_map(|ended| &ended.grants).for_each(|key| _ = self.grants.remove(key));
+    }
+
+    pub fn recall(&mut self, node: NodeId, conn: ConnId, key: u64) {
+        if let Some(&end) = self.node(node).conns.get(conn.0)
+            && let Some(lent) = self.grants.remove(&(end, key))
+        {
+            self.node(node).registrations[lent.registration.0].grants.remove(&(end, key));
+        }
+    }
+
+    /// Counts an operation in or out. Returns how many its link then has.
+    fn count(&mut self, node: NodeId, operation: Operation, change: isize) -> usize {
+        if let Some(registered) = self.node(node).registrations.get_mut(operation.registration.0) {
+            registered.operations = registered.operations.saturating_add_signed(change);
+        }
+        let Some(end) = self.ends.get_mut(&operation.end) else { return 0 };
+        end.operations = end.operations.saturating_add_signed(change);
+        end.operations
     }
 
     /// What `registration` is for, if `span` lies inside it.
@@ -56,8 +83,8 @@ impl State {
         registration: Registration,
         span: Span,
     ) -> Option<Access> {
-        let found = self.node(node).registrations.get(registration.0).copied();
-        let access = found.and_then(|(whole, access)| whole.offset_of(span).map(|_| access));
+        let found = self.node(node).registrations.get(registration.0);
+        let access = found.and_then(|whole| whole.span.offset_of(span).map(|_| whole.access));
         if access.is_none() {
             self.violated("used memory outside its registration");
         }
@@ -76,18 +103,16 @@ impl State {
             return None;
         }
         let key = self.serial();
-        self.loans.insert(key, Loan { owner, end, registration, span, access });
+        self.grants.insert((end, key), Lent { owner, registration, span, access });
+        self.node(owner).registrations[registration.0].grants.insert((end, key));
         // A real address would differ between two runs of one seed.
         Some(Grant { address: 0, key, extra: 0 })
     }
 
     pub fn start(&mut self, node: NodeId, id: OpId, operation: Operation) {
         self.access_to(node, operation.registration, operation.local);
-        let operations = &mut self.node(node).operations;
-        let repeated = operations.insert(id, operation).is_some();
-        if repeated
-            || operations.values().filter(|other| other.end == operation.end).count() > LIMIT
-        {
+        let repeated = self.node(node).operations.insert(id, operation).is_some();
+        if repeated || self.count(node, operation, 1) > LIMIT {
             self.violated("started an operation twice, or too many of them");
         }
         let at = self.within(self.faults.delay);
@@ -105,7 +130,9 @@ impl State {
     }
 
     pub fn complete(&mut self, node: NodeId, id: OpId, result: Result<()>) -> Option<Report> {
-        self.node(node).operations.remove(&id);
+        if let Some(operation) = self.node(node).operations.remove(&id) {
+            self.count(node, operation, -1);
+        }
         if self.dice.chance(self.faults.repeated_completions) {
             let at = self.within(self.faults.lateness);
             self.schedule(node, at, Event::Stray(id));
@@ -130,16 +157,16 @@ impl State {
             Direction::Pull => Access::RemoteRead,
             Direction::Push => Access::RemoteWrite,
         };
-        let loan = self.loans.get(&remote.key);
+        let grant = self.grants.get(&(end.other(), remote.key));
         let fenced = match owner.fabric.fence() {
             Some(Fence::Close) => !self.ends.contains_key(&end.other()),
             Some(Fence::None) => false,
             Some(Fence::Revoke) | None => true,
         };
-        let span = loan
-            .filter(|loan| loan.end == end.other() && loan.access == needed)
-            .and_then(|loan| loan.span.part(remote.address.try_into().ok()?, local.len()));
-        if loan.is_none() && !fenced {
+        let span = grant
+            .filter(|grant| grant.access == needed)
+            .and_then(|grant| grant.span.part(remote.address.try_into().ok()?, local.len()));
+        if grant.is_none() && !fenced {
             // A real fabric of this kind would have gone on to read freed memory.
             self.violated("took back lent memory without a fence");
         }
@@ -157,7 +184,7 @@ impl State {
         let fails = self.dice.chance(self.faults.error_completions);
         let len = if fails { to.len() / 2 } else { to.len() };
         // SAFETY: the local span is valid until the operation completes, and the lent one while its
-        // loan is in the table. Both end under the network's lock, which we hold.
+        // grant is in the table. Both end under the network's lock, which we hold.
         unsafe { to.as_ptr().copy_from(from.as_ptr(), len) };
         if let roll @ Some(_) = self.dice.flip(self.faults.flipped_bits) {
             // SAFETY: as above.

@@ -7,13 +7,13 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use petasos_na::provider::{Access, ConnId, ConnInfo, OpId, Span, Time};
+use petasos_na::provider::{ConnId, ConnInfo, OpId, Time};
 use petasos_na::{Error, Result};
 use slab::Slab;
 
 use super::faults::{Dice, SimFabric, SimFaults};
 use super::links::{End, EndId, Packet};
-use super::rma::{Loan, Operation};
+use super::rma::{Lent, Operation, Registered};
 
 /// The most events that one poll takes.
 const BATCH: usize = 64;
@@ -34,7 +34,7 @@ pub(super) struct State {
     pub nodes: BTreeMap<NodeId, Node>,
     pub names: BTreeMap<String, NodeId>,
     pub ends: BTreeMap<EndId, End>,
-    pub loans: BTreeMap<u64, Loan>,
+    pub grants: BTreeMap<(EndId, u64), Lent>,
     /// Pairs of nodes, the lower first, between which nothing passes.
     pub partitions: BTreeSet<(NodeId, NodeId)>,
     /// The first breach of the provider interface by an engine.
@@ -52,7 +52,7 @@ pub(super) struct Node {
     pub killed: bool,
     pub conns: Slab<EndId>,
     pub unflushed: Vec<(EndId, Vec<u8>)>,
-    pub registrations: Slab<(Span, Access)>,
+    pub registrations: Slab<Registered>,
     /// Operations whose completion has not been reported.
     pub operations: BTreeMap<OpId, Operation>,
     events: BTreeMap<Due, Event>,
@@ -89,7 +89,7 @@ impl State {
             nodes: BTreeMap::new(),
             names: BTreeMap::new(),
             ends: BTreeMap::new(),
-            loans: BTreeMap::new(),
+            grants: BTreeMap::new(),
             partitions: BTreeSet::new(),
             violation: None,
             history: DefaultHasher::new(),

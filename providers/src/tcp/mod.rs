@@ -208,7 +208,7 @@ fn socket_for(address: SocketAddr) -> io::Result<Socket> {
 
 impl Provider for Tcp {
     fn caps(&self) -> Caps {
-        Caps { direct: None, reports_death: true }
+        Caps { reports_death: true }
     }
 
     fn listen(&mut self, at: &Endpoint) -> Result<Endpoint> {

@@ -111,7 +111,8 @@ impl Port {
 
     fn close_endpoint(&mut self, conn: ConnId) {
         let connection = &mut self.connections[conn.0];
-        if let Path::Own(_) = connection.path {
+        if let Path::Own(endpoint) = &connection.path {
+            self.by_endpoint.remove(&endpoint.id());
             connection.path = Path::Gone;
         }
         connection.state = State::Closed { drained: self.drained + DRAINED };
@@ -121,19 +122,20 @@ impl Port {
     #[inline]
     pub(super) fn attend(&mut self, sink: &mut dyn Sink) -> bool {
         let mut reported = false;
+        while let Some(&(_, conn)) = self.timers.first().filter(|(due, _)| *due <= self.now) {
+            self.wake(conn);
+        }
         let mut index = 0;
         while let Some(&conn) = self.agenda.get(index) {
             index += 1;
-            if self.connections[conn.0].due > self.now {
-                continue;
-            }
             let due = self.serve(conn, sink, &mut reported);
             if let Some(connection) = self.connections.get_mut(conn.0) {
                 connection.due = due;
             }
-            if due == Time::NEVER {
+            if due != Time::ZERO {
                 index -= 1;
                 self.agenda.swap_remove(index);
+                self.timers.extend((due != Time::NEVER).then_some((due, conn)));
             }
         }
         reported | self.report_transfers(sink)
@@ -212,6 +214,7 @@ impl Port {
             return;
         }
         self.unposted.retain(|(owner, _)| *owner != Some(conn));
+        self.set_theirs(conn, Ticket::default());
         let path = self.connections.remove(conn.0).path;
         if let (Path::Shared(peer), Some(addresses)) = (path, &mut self.device.addresses) {
             // SAFETY: every operation has completed, and injected messages hold no address.
@@ -221,10 +224,10 @@ impl Port {
 
     /// When the agenda next needs a poll.
     pub(super) fn next_due(&self) -> Time {
-        if !self.finished.is_empty() {
+        if !self.finished.is_empty() || !self.agenda.is_empty() {
             return Time::ZERO;
         }
         let receives = if self.unposted.is_empty() { Time::NEVER } else { self.now + RETRY };
-        self.agenda.iter().map(|conn| self.connections[conn.0].due).fold(receives, Time::min)
+        self.timers.first().map_or(receives, |(due, _)| receives.min(*due))
     }
 }

@@ -8,6 +8,7 @@ mod sending;
 mod stall;
 mod transfers;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::BorrowedFd;
 
 use petasos_na::provider::{self, Caps, ConnId, ConnInfo, Full, OpId, Provider, Rma, Sink, Time};
@@ -95,7 +96,7 @@ pub(super) struct Connection {
     pub state: State,
     pub ticket: Ticket,
     /// The peer's ticket, once it is known.
-    pub theirs: Ticket,
+    theirs: Ticket,
     pub remote: provider::Endpoint,
     /// Why it broke, and the value of [`Port::drained`] from which to report that.
     failure: Option<(Error, u64)>,
@@ -110,7 +111,8 @@ pub(super) struct Connection {
     refused: Option<usize>,
     /// Since when the provider has taken nothing.
     stalled: Option<Stall>,
-    /// When it needs attention. Unless that is never, it is in [`Port::agenda`].
+    /// When it needs attention. If that is now it is in [`Port::agenda`], and if later in
+    /// [`Port::timers`].
     due: Time,
 }
 
@@ -160,6 +162,11 @@ pub(super) struct Port {
     /// How many of the connections that we asked for with `Open` were never granted.
     pub unanswered: usize,
     agenda: Vec<ConnId>,
+    timers: BTreeSet<(Time, ConnId)>,
+    /// The connections that have an endpoint of their own, by its id.
+    pub by_endpoint: BTreeMap<usize, ConnId>,
+    /// The connections by their peer's ticket.
+    by_peer: BTreeSet<(Ticket, ConnId)>,
     /// Transfers that have ended, until the next poll.
     finished: Vec<(OpId, Result<()>)>,
     /// Grows by [`DRAINED`] once every completion that was in the queue has been handled.
@@ -191,6 +198,9 @@ impl Port {
             lead: vec![0; Header::LEN],
             unanswered: 0,
             agenda: Vec::new(),
+            timers: BTreeSet::new(),
+            by_endpoint: BTreeMap::new(),
+            by_peer: BTreeSet::new(),
             finished: Vec::new(),
             drained: 0,
             now: Time::ZERO,
@@ -229,6 +239,9 @@ impl Port {
     pub fn add(&mut self, path: Path, state: State, remote: provider::Endpoint) -> (ConnId, Hello) {
         let conn = ConnId(self.connections.vacant_key());
         let ticket = Ticket::new(conn);
+        if let Path::Own(endpoint) = &path {
+            self.by_endpoint.insert(endpoint.id(), conn);
+        }
         self.connections.insert(Connection {
             path,
             state,
@@ -269,9 +282,21 @@ impl Port {
 
     /// Notes what the peer said of itself.
     pub fn greeted(&mut self, conn: ConnId, hello: Hello) {
-        let connection = &mut self.connections[conn.0];
-        connection.theirs = hello.ticket;
-        connection.outbox.limit = self.profile.message.min(hello.message.get() as usize);
+        self.set_theirs(conn, hello.ticket);
+        self.connections[conn.0].outbox.limit =
+            self.profile.message.min(hello.message.get() as usize);
+    }
+
+    /// Notes the peer's ticket, or with the default forgets it.
+    pub fn set_theirs(&mut self, conn: ConnId, theirs: Ticket) {
+        let old = std::mem::replace(&mut self.connections[conn.0].theirs, theirs);
+        self.by_peer.remove(&(old, conn));
+        self.by_peer.extend((theirs != Ticket::default()).then_some((theirs, conn)));
+    }
+
+    /// Whether a connection's peer has that ticket.
+    pub fn knows(&self, theirs: Ticket) -> bool {
+        self.by_peer.range((theirs, ConnId(0))..).next().is_some_and(|(it, _)| *it == theirs)
     }
 
     /// Reports a connection up, and then what arrived on it meanwhile.
@@ -288,9 +313,12 @@ impl Port {
     /// Has a connection looked at by the next flush or poll.
     #[inline]
     fn wake(&mut self, conn: ConnId) {
-        if std::mem::replace(&mut self.connections[conn.0].due, Time::ZERO) == Time::NEVER {
-            self.agenda.push(conn);
+        match std::mem::replace(&mut self.connections[conn.0].due, Time::ZERO) {
+            Time::ZERO => return,
+            Time::NEVER => {}
+            due => _ = self.timers.remove(&(due, conn)),
         }
+        self.agenda.push(conn);
     }
 
     fn explain(&self, operation: &str, len: usize, failure: &Failure) -> Error {
@@ -361,7 +389,7 @@ impl<C: Connector> Fabric<C> {
 
 impl<C: Connector> Provider for Fabric<C> {
     fn caps(&self) -> Caps {
-        Caps { direct: self.port.profile.direct, reports_death: C::REPORTS_DEATH }
+        Caps { reports_death: C::REPORTS_DEATH }
     }
 
     fn listen(&mut self, at: &provider::Endpoint) -> Result<provider::Endpoint> {

@@ -174,7 +174,7 @@ impl Port {
                 self.establish(conn, sink);
             }
             Kind::Close => {
-                connection.theirs = Default::default();
+                self.set_theirs(conn, Default::default());
                 self.abort(conn, disconnected("the peer closed the connection"));
             }
             _ => self.abort(conn, protocol(format_args!("it sent {kind:?} out of turn"))),
@@ -182,9 +182,8 @@ impl Port {
     }
 
     fn reset(&mut self, conn: ConnId) {
-        let connection = &mut self.connections[conn.0];
-        connection.theirs = Default::default();
-        let error = match connection.state {
+        self.set_theirs(conn, Default::default());
+        let error = match self.connections[conn.0].state {
             State::Connecting => crate::fabric::explain::unreachable(Errno(libc::ECONNREFUSED)),
             _ => disconnected("the peer no longer knows the connection; it may have restarted"),
         };

@@ -71,10 +71,7 @@ impl Port {
 
     pub(super) fn flush(&mut self) {
         for index in 0..self.agenda.len() {
-            let conn = self.agenda[index];
-            if self.connections[conn.0].due <= self.now {
-                self.post_messages(conn, 0);
-            }
+            self.post_messages(self.agenda[index], 0);
         }
     }
 

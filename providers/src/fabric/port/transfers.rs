@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use petasos_na::provider::{
-    Access, Arena, ConnId, Direction, Grant, OpId, Registration, Rma, Sink, Span,
+    Access, Arena, ConnId, Direct, Direction, Grant, Landing, OpId, Registration, Rma, Sink, Span,
 };
 use petasos_na::{Error, ErrorKind, Result};
 
@@ -59,8 +59,12 @@ pub(super) struct Registered {
 // or has closed its endpoint. A region allows its `Access` alone, since none comes from a cache,
 // and `Profile::direct` claims only the fence that the endpoint's protocol gives.
 unsafe impl Rma for Port {
+    fn direct(&self) -> Direct {
+        self.profile.direct.expect("only then is it offered")
+    }
+
     unsafe fn register(&mut self, span: Span, access: Access) -> Result<Registration> {
-        let may_put = self.profile.direct.is_some_and(|direct| direct.put);
+        let may_put = self.direct().put;
         let (flags, is_local) = match access {
             Access::LocalRead => (FI_WRITE, true),
             Access::LocalWrite => (FI_READ | FI_WRITE, true),
@@ -78,11 +82,11 @@ unsafe impl Rma for Port {
         Ok(Registration(self.regions.insert(Registered { span, access, region })))
     }
 
-    fn deregister(&mut self, registration: Registration) {
+    unsafe fn deregister(&mut self, registration: Registration) {
         self.regions.try_remove(registration.0);
     }
 
-    fn lend(
+    unsafe fn lend(
         &mut self,
         _: ConnId,
         registration: Registration,
@@ -104,6 +108,7 @@ unsafe impl Rma for Port {
         direction: Direction,
         registration: Registration,
         local: Span,
+        _: Landing,
         remote: Grant,
         op: OpId,
     ) {

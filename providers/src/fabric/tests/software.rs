@@ -41,7 +41,7 @@ fn lent_memory_is_read_and_never_offered_for_writing() {
     for at in where_available([TCP, TCP_MSG, SHM]) {
         let (mut theirs, mut ours) = (vec![7; 3 << 20], vec![0; 3 << 20]);
         let (mut sides, _) = connected(at);
-        let Some(direct) = sides[0].provider.caps().direct else {
+        let Some(direct) = sides[0].direct() else {
             assert!(at != TCP && sides[0].provider.rma().is_none());
             continue;
         };
@@ -84,7 +84,7 @@ fn closing_in_the_middle_of_a_read_ends_it_once_and_harms_nothing() {
     for at in where_available([TCP_MSG]) {
         let (mut theirs, mut ours) = (vec![7; 16 << 20], vec![0; 16 << 20]);
         let (mut sides, address) = connected(at);
-        if sides[0].provider.caps().direct.is_none() {
+        if sides[0].direct().is_none() {
             return assert!(Library::get().unwrap().version < ofi::Version(1, 18));
         }
         let (_, grant) = sides[1].lend(&mut theirs, Access::RemoteRead);

@@ -48,7 +48,7 @@ fn refused(
     let ([bystander, server], address) = connected(RC);
     let mut sides = [Side::client(&address), server, bystander];
     run(&mut sides, |sides| all_up(sides) && sides[1].log.ups.len() == 2);
-    let direct = sides[0].provider.caps().direct.unwrap();
+    let direct = sides[0].direct().unwrap();
     assert_eq!((direct.fence, direct.put), (Fence::Revoke, true));
     let (registration, mut grant) = sides[1].lend(&mut theirs, access);
     let allowed = if access == Access::RemoteRead { Direction::Pull } else { Direction::Push };
@@ -73,10 +73,12 @@ fn refused(
 
 #[test]
 fn read_or_write_after_deregistering_fails() {
+    // SAFETY: its one transfer has ended, and a fabric's grants need no recall.
+    let deregister = |rma: &mut dyn Rma, lent, _: &mut Grant| unsafe { rma.deregister(lent) };
     // Not even the user can turn the cache on.
     if in_guest() && alone(&[("FI_MR_CACHE_MAX_COUNT", "1024")]) {
-        refused(Access::RemoteRead, Direction::Pull, |rma, lent, _| rma.deregister(lent));
-        refused(Access::RemoteWrite, Direction::Push, |rma, lent, _| rma.deregister(lent));
+        refused(Access::RemoteRead, Direction::Pull, deregister);
+        refused(Access::RemoteWrite, Direction::Push, deregister);
     }
 }
 
@@ -106,7 +108,7 @@ fn cache_that_others_turned_on_rules_out_one_sided_access() {
                 std::mem::transmute(libc::dlsym(library, c"fi_getparams".as_ptr()));
             assert_eq!(list(&mut 0, &mut 0), 0);
         }
-        assert_eq!(Side::server(RC).0.provider.caps().direct, None);
+        assert_eq!(Side::server(RC).0.direct(), None);
     }
 }
 
