@@ -7,6 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use petasos_na::engine::Backing;
+use petasos_na::signal::without_signals;
 use rustix::fs::{OFlags, fcntl_getfl};
 
 /// A range of a file, as one side of a transfer. It is never loaded whole.
@@ -72,7 +73,7 @@ impl Backing for Window {
             let text = "the file is open for appending, which ignores offsets; open it for writing";
             return Err(io::Error::other(text));
         }
-        self.file.write_all_at(from, self.range.start + offset)
+        without_signals(|| self.file.write_all_at(from, self.range.start + offset))
     }
 }
 

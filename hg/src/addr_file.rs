@@ -9,6 +9,8 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use petasos_na::signal::without_signals;
+
 use crate::{Addr, Error, ErrorKind, Result};
 
 const MAX_SIZE: u64 = 64 << 10;
@@ -29,7 +31,7 @@ pub fn write(path: impl AsRef<Path>, addr: &Addr) -> Result<()> {
         COUNT.fetch_add(1, Ordering::Relaxed)
     ));
     let written = File::create(&temporary).and_then(|mut file| {
-        file.write_all(format!("{addr}\n").as_bytes())?;
+        without_signals(|| file.write_all(format!("{addr}\n").as_bytes()))?;
         file.sync_all()?;
         fs::rename(&temporary, path)
     });

@@ -38,7 +38,8 @@ impl Watcher {
 
 impl Drop for Watcher {
     fn drop(&mut self) {
-        self.0.close();
+        // This writes to a socket whose reader may just have gone.
+        petasos_na::signal::without_signals(|| self.0.close());
         if let Some((count, unwatched)) = &mut *lock(&WATCHING) {
             *count -= 1;
             unwatched.store(*count == 0, Ordering::SeqCst);

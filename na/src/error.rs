@@ -203,6 +203,7 @@ impl From<io::Error> for Error {
             Some(libc::ENOMEM | libc::ENOBUFS) => {
                 (ErrorKind::Exhausted, "; the process or the host is out of memory")
             }
+            Some(libc::EFBIG) => (ErrorKind::Io, "; raise the limit with \"ulimit -f\""),
             Some(libc::EADDRINUSE) => (ErrorKind::AlreadyExists, "; pick another port or name"),
             Some(libc::ECONNREFUSED) => (ErrorKind::Unreachable, "; is the server running?"),
             Some(libc::EHOSTUNREACH | libc::ENETUNREACH) => (ErrorKind::Unreachable, ""),

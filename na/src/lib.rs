@@ -3,7 +3,7 @@
 //!
 //! Programs use the `petasos` crate, which re-exports all that is stable here. The
 //! `unstable-provider` feature adds `provider`, for transports, `engine`, for the layers above, and
-//! `copy`, for both. They may change in any release.
+//! `copy`, `fork`, `log` and `signal`, for both. They may change in any release.
 // Without the feature nothing can build an engine, so most of the crate goes unused.
 #![cfg_attr(
     not(feature = "unstable-provider"),
@@ -28,6 +28,10 @@ pub mod engine;
 #[cfg(not(feature = "unstable-provider"))]
 mod engine;
 mod error;
+#[cfg(feature = "unstable-provider")]
+pub mod fork;
+#[cfg(not(feature = "unstable-provider"))]
+mod fork;
 mod frame;
 mod limits;
 mod link;
@@ -38,6 +42,10 @@ mod progress;
 pub mod provider;
 #[cfg(not(feature = "unstable-provider"))]
 mod provider;
+#[cfg(feature = "unstable-provider")]
+pub mod signal;
+#[cfg(not(feature = "unstable-provider"))]
+mod signal;
 mod state;
 mod table;
 mod time;

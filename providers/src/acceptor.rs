@@ -1,11 +1,13 @@
 //! Listening sockets that neither spin nor give up when descriptors run out.
 
 use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use petasos_na::Error;
+use petasos_na::fork::ParentOnly;
 use petasos_na::provider::Time;
-use socket2::{SockAddr, Socket};
+use socket2::Socket;
 
 use crate::poller::{Interest, Poller};
 
@@ -19,7 +21,7 @@ const PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub(crate) struct Acceptor {
-    listeners: Vec<Socket>,
+    listeners: Vec<ParentOnly<Socket>>,
     /// While set, the listeners are out of the poller and newcomers wait in the backlog.
     paused_until: Option<Time>,
     failing: bool,
@@ -27,7 +29,7 @@ pub(crate) struct Acceptor {
 
 impl Acceptor {
     /// Listens on a socket that is bound and does not block.
-    pub fn add(&mut self, poller: &Poller, socket: Socket) -> io::Result<()> {
+    pub fn add(&mut self, poller: &Poller, socket: ParentOnly<Socket>) -> io::Result<()> {
         socket.listen(BACKLOG)?;
         poller.add(&socket, LISTENER, Interest::IN)?;
         self.listeners.push(socket);
@@ -35,12 +37,23 @@ impl Acceptor {
     }
 
     /// The connections that are waiting. They do not block.
-    pub fn accept(&mut self, poller: &Poller, now: Time) -> Vec<(Socket, SockAddr)> {
+    pub fn accept(
+        &mut self,
+        poller: &Poller,
+        now: Time,
+    ) -> Vec<(ParentOnly<Socket>, Option<SocketAddr>)> {
         let mut accepted = Vec::new();
         for listener in &self.listeners {
             for _ in 0..BATCH {
-                match listener.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) {
-                    Ok(connection) => accepted.push(connection),
+                let mut remote = None;
+                let accept = || {
+                    let (socket, from) =
+                        listener.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?;
+                    remote = from.as_socket();
+                    io::Result::Ok(socket)
+                };
+                match ParentOnly::open(accept) {
+                    Ok(socket) => accepted.push((socket, remote)),
                     Err(error) if error.kind() == ErrorKind::WouldBlock => {
                         self.failing = false;
                         break;
@@ -51,8 +64,7 @@ impl Acceptor {
                             let error = Error::from(error);
                             petasos_na::log!(warn, %error, "cannot accept connections for now");
                         }
-                        self.listeners.iter().for_each(|listener| poller.remove(listener));
-                        self.paused_until = Some(now + PAUSE);
+                        self.pause(poller, now);
                         return accepted;
                     }
                 }
@@ -61,16 +73,21 @@ impl Acceptor {
         accepted
     }
 
-    /// Ends a pause that is over.
+    /// Leaves newcomers in the backlog for a while.
+    pub fn pause(&mut self, poller: &Poller, now: Time) {
+        self.listeners.iter().for_each(|listener| poller.remove(listener));
+        self.paused_until = Some(now + PAUSE);
+    }
+
+    /// Ends a pause that is over, and returns whether there was one.
     #[inline]
-    pub fn resume(&mut self, poller: &Poller, now: Time) {
-        if self.paused_until.take_if(|until| *until <= now).is_some() {
-            let add = |listener| poller.add(listener, LISTENER, Interest::IN);
-            if self.listeners.iter().try_for_each(add).is_err() {
-                self.listeners.iter().for_each(|listener| poller.remove(listener));
-                self.paused_until = Some(now + PAUSE);
-            }
+    pub fn resume(&mut self, poller: &Poller, now: Time) -> bool {
+        let is_over = self.paused_until.take_if(|until| *until <= now).is_some();
+        let add = |listener| poller.add(listener, LISTENER, Interest::IN);
+        if is_over && self.listeners.iter().try_for_each(add).is_err() {
+            self.pause(poller, now);
         }
+        is_over
     }
 
     /// When [`resume`](Self::resume) has something to do.
@@ -81,7 +98,7 @@ impl Acceptor {
 
 impl Drop for Acceptor {
     fn drop(&mut self) {
-        // Closing is not enough: a forked child's copy would go on taking connections.
+        // Closing is not enough: the copy of a child that is just starting would go on taking connections.
         self.listeners.iter().for_each(|listener| _ = listener.shutdown(std::net::Shutdown::Both));
     }
 }

@@ -11,6 +11,7 @@ mod host;
 mod loopback;
 mod poller;
 mod random;
+mod room;
 mod shm;
 pub mod sim;
 mod table;

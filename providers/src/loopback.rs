@@ -8,6 +8,8 @@ use petasos_na::provider::{
 };
 use petasos_na::{Error, ErrorKind, Result, copy};
 
+use crate::room::reserve;
+
 pub(crate) const SCHEME: &str = "self";
 const MAX_FRAME: usize = 64 << 10;
 /// The bytes that one direction holds before it is full.
@@ -31,6 +33,8 @@ struct End {
     lengths: VecDeque<usize>,
     /// Whether the other end found this one full.
     refused: bool,
+    /// Why the connection broke, if it did.
+    cause: Option<Error>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -39,7 +43,7 @@ enum State {
     Closed,
     Opening,
     Open,
-    /// The other end has closed, and this one has not been told.
+    /// The other end has closed or failed, and this one has not been told.
     Orphaned,
 }
 
@@ -71,6 +75,11 @@ impl Provider for Loopback {
             return Err(Full);
         }
         if other.state == State::Open {
+            if let Err(error) = reserve(&mut other.bytes, head.len() + body.len()) {
+                (other.state, other.cause) = (State::Orphaned, Some(error));
+                self.ends[conn.0].cause = self.ends[1 - conn.0].cause.clone();
+                return Ok(());
+            }
             other.bytes.extend_from_slice(head);
             copy::append(&mut other.bytes, body);
             other.lengths.push_back(head.len() + body.len());
@@ -106,8 +115,8 @@ impl Provider for Loopback {
                 sink.writable(ConnId(1 - index));
             }
             if end.state == State::Orphaned {
-                let error = Error::new(ErrorKind::Disconnected, "the other end closed");
-                sink.down(ConnId(index), error);
+                let closed = || Error::new(ErrorKind::Disconnected, "the other end closed");
+                sink.down(ConnId(index), end.cause.clone().unwrap_or_else(closed));
             }
         }
         moved

@@ -1,8 +1,9 @@
 //! An epoll set: the one descriptor behind which a provider keeps all of its own.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 
+use petasos_na::fork::ParentOnly;
 use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 pub(crate) use rustix::event::epoll::EventFlags as Interest;
@@ -13,7 +14,7 @@ const BATCH: usize = 64;
 
 /// A level-triggered set of descriptors, each with a token of its owner's choice.
 pub(crate) struct Poller {
-    set: OwnedFd,
+    set: ParentOnly,
     ready: Vec<Event>,
 }
 
@@ -22,7 +23,8 @@ unsafe impl Send for Poller {}
 
 impl Poller {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { set: epoll::create(CreateFlags::CLOEXEC)?, ready: Vec::with_capacity(BATCH) })
+        let set = ParentOnly::open(|| epoll::create(CreateFlags::CLOEXEC))?;
+        Ok(Self { set, ready: Vec::with_capacity(BATCH) })
     }
 
     pub fn add(&self, fd: impl AsFd, token: u64, interest: Interest) -> io::Result<()> {
@@ -33,7 +35,8 @@ impl Poller {
         Ok(epoll::modify(&self.set, fd, EventData::new_u64(token), interest)?)
     }
 
-    /// Call this before closing `fd`: a forked child's copy would keep it in the set.
+    /// Call this before closing `fd`: a child that is just starting has a copy, which would keep it
+    /// in the set.
     pub fn remove(&self, fd: impl AsFd) {
         // The only failure is that it was not in the set.
         let _ = epoll::delete(&self.set, fd);

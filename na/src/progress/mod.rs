@@ -10,7 +10,6 @@ pub(crate) mod context;
 mod descriptor;
 mod driver;
 mod duty;
-pub(crate) mod fork;
 mod relay;
 mod spin;
 mod tasks;

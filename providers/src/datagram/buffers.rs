@@ -15,12 +15,13 @@ pub(super) struct Buffers {
 }
 
 impl Buffers {
-    /// A copy of a payload that came early, unless too many wait already.
+    /// A copy of a payload that came early, unless too many wait already or memory is short.
     pub fn hold(&mut self, payload: &[u8]) -> Option<Vec<u8>> {
         if self.early >= MAX_EARLY {
             return None;
         }
         let mut copy = self.packets.take();
+        copy.try_reserve(payload.len()).ok()?;
         copy.extend_from_slice(payload);
         self.early += copy.capacity();
         Some(copy)

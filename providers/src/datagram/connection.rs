@@ -6,7 +6,7 @@ use petasos_na::{Error, ErrorKind};
 use super::buffers::Buffers;
 use super::carrier::{Datagram, MIN_MTU};
 use super::congestion::{FIRST_TIMEOUT, MAX_TIMEOUTS, backed_off};
-use super::frames::{Assembler, MAX_FRAME, Malformed};
+use super::frames::Assembler;
 use super::packet::{Body, DATA_HEAD, End, Number, Packet, Reason, Terms, VERSION};
 use super::receiver::{MAX_WINDOW, Receiver};
 use super::sender::{Sender, Silent};
@@ -41,8 +41,14 @@ pub(super) struct Connection {
 
 #[expect(clippy::large_enum_variant, reason = "nearly every connection is open")]
 enum State {
-    Connecting { cookie: u64, attempts: u32, due: Time },
+    Connecting {
+        cookie: u64,
+        attempts: u32,
+        due: Time,
+    },
     Open(Open),
+    /// A frame found no memory, and the engine has yet to hear of it.
+    Failed(Error),
     Down,
 }
 
@@ -92,7 +98,7 @@ impl Connection {
         match self.state {
             State::Connecting { .. } => local == self.local,
             State::Open(_) => local == self.local && remote == self.remote,
-            State::Down => false,
+            State::Failed(_) | State::Down => false,
         }
     }
 
@@ -137,10 +143,7 @@ impl Connection {
                     open.assembler.feed(payload, conn, spares, sink)
                 };
                 let fed = open.receiver.receive((sequence, serial), payload, now, buffers, deliver);
-                if let Err(Malformed) = fed {
-                    let text = format!("the peer sent a frame that is not 1 to {MAX_FRAME} bytes");
-                    return Some(self.fail(Error::new(ErrorKind::Protocol, text), buffers));
-                }
+                return fed.err().map(|error| self.fail(error, buffers));
             }
             // A handshake packet that comes late changes nothing. Data that has overtaken the
             // acceptance will be sent again.
@@ -215,7 +218,10 @@ impl Connection {
             open.was_full = true;
             return Err(Full);
         }
-        open.sender.push(head, body, &mut buffers.packets);
+        if let Err(error) = open.sender.push(head, body, &mut buffers.packets) {
+            self.discard(buffers);
+            self.state = State::Failed(error);
+        }
         Ok(())
     }
 
@@ -228,7 +234,7 @@ impl Connection {
     pub fn is_drained(&self) -> bool {
         match &self.state {
             State::Open(open) => open.sender.is_drained(),
-            State::Connecting { .. } | State::Down => true,
+            _ => true,
         }
     }
 
@@ -273,7 +279,7 @@ impl Connection {
                     receiver.ack_sent();
                 }
             }
-            State::Connecting { .. } | State::Down => {}
+            _ => {}
         }
         Ok(())
     }
@@ -283,6 +289,7 @@ impl Connection {
         match &self.state {
             State::Connecting { due, .. } => *due,
             State::Open(open) => open.sender.deadline().min(open.receiver.ack_due()),
+            State::Failed(_) => Time::ZERO,
             State::Down => Time::NEVER,
         }
     }
@@ -294,6 +301,10 @@ impl Connection {
             State::Open(open) => {
                 open.sender.trim();
                 open.sender.expire(now)
+            }
+            State::Failed(error) => {
+                let error = error.clone();
+                return Some(self.fail(error, buffers));
             }
             State::Connecting { .. } | State::Down => Ok(()),
         };

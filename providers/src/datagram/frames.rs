@@ -1,8 +1,10 @@
 //! Frames within payloads: each is its length and then its bytes, and may go on in later packets.
 
 use petasos_na::provider::{ConnId, PLACED_HEAD, Sink};
+use petasos_na::{Error, ErrorKind, Result};
 
 use super::buffers::Spares;
+use crate::room::reserve;
 
 /// The longest frame: 64 KiB of data, and room for the engine's head.
 pub(super) const MAX_FRAME: usize = (64 << 10) + 64;
@@ -12,7 +14,10 @@ pub(super) const MAX_FRAME: usize = (64 << 10) + 64;
 pub(super) const MIN_START: usize = size_of::<u32>() + PLACED_HEAD;
 
 /// The peer's payloads are not a series of frames.
-pub(super) struct Malformed;
+fn malformed() -> Error {
+    let text = format!("the peer sent a frame that is not 1 to {MAX_FRAME} bytes");
+    Error::new(ErrorKind::Protocol, text)
+}
 
 /// Puts frames together from payloads, which it is given in order.
 #[derive(Default)]
@@ -32,21 +37,21 @@ impl Assembler {
         conn: ConnId,
         spares: &mut Spares,
         sink: &mut dyn Sink,
-    ) -> Result<(), Malformed> {
+    ) -> Result<()> {
         while !payload.is_empty() {
             match self {
                 Self::Between => {
-                    let (len, rest) = payload.split_first_chunk().ok_or(Malformed)?;
+                    let (len, rest) = payload.split_first_chunk().ok_or_else(malformed)?;
                     let len = u32::from_le_bytes(*len) as usize;
                     if !(1..=MAX_FRAME).contains(&len) {
-                        return Err(Malformed);
+                        return Err(malformed());
                     }
                     payload = rest;
                     if let Some(frame) = payload.split_off(..len) {
                         sink.frame(conn, frame);
                         continue;
                     }
-                    let (head, rest) = payload.split_first_chunk().ok_or(Malformed)?;
+                    let (head, rest) = payload.split_first_chunk().ok_or_else(malformed)?;
                     if sink.place(conn, head, len - PLACED_HEAD).is_some() {
                         *self = Self::Placing { head: *head, len: len - PLACED_HEAD, done: 0 };
                         payload = rest;
@@ -55,7 +60,9 @@ impl Assembler {
                     }
                 }
                 Self::Collecting { frame, len } => {
-                    frame.extend_from_slice(take(&mut payload, *len - frame.len()));
+                    let part = take(&mut payload, *len - frame.len());
+                    reserve(frame, part.len())?;
+                    frame.extend_from_slice(part);
                     if frame.len() == *len {
                         sink.frame(conn, frame);
                         spares.give(std::mem::take(frame));

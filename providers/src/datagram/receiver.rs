@@ -2,11 +2,11 @@
 
 use std::collections::VecDeque;
 
+use petasos_na::Result;
 use petasos_na::provider::Time;
 
 use super::buffers::{Buffers, Spares};
 use super::congestion::ACK_DELAY;
-use super::frames::Malformed;
 use super::packet::{Number, Receipt};
 
 /// The widest window, in packets.
@@ -46,8 +46,8 @@ impl Receiver {
         payload: &[u8],
         now: Time,
         buffers: &mut Buffers,
-        mut deliver: impl FnMut(&[u8], &mut Spares) -> Result<(), Malformed>,
-    ) -> Result<(), Malformed> {
+        mut deliver: impl FnMut(&[u8], &mut Spares) -> Result<()>,
+    ) -> Result<()> {
         let ahead = sequence.since(self.next);
         // Only a lone packet in its turn can wait: anything else may be holding up the sender.
         let can_wait = ahead == 0 && self.early.is_empty() && self.ack_due == Time::NEVER;

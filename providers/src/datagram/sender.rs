@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 
+use petasos_na::Result;
 use petasos_na::provider::{Full, Time};
 
 use super::buffers::Spares;
@@ -12,6 +13,7 @@ use super::carrier::Datagram;
 use super::congestion::{ACK_DELAY, MAX_TIMEOUTS, RoundTrip, Window, backed_off};
 use super::frames::{MIN_START, take};
 use super::packet::{Head, Number, Receipt};
+use crate::room::reserve;
 
 /// The bytes that may wait for their first transmission before frames are refused.
 const MAX_BACKLOG: usize = 256 << 10;
@@ -97,8 +99,9 @@ impl Sender {
         self.queue.is_empty()
     }
 
-    /// Queues a frame. It shares the last packet, if that has not left yet.
-    pub fn push(&mut self, head: &[u8], body: &[u8], spares: &mut Spares) {
+    /// Queues a frame. It shares the last packet, if that has not left yet. After an error the
+    /// stream has a hole.
+    pub fn push(&mut self, head: &[u8], body: &[u8], spares: &mut Spares) -> Result<()> {
         let len = ((head.len() + body.len()) as u32).to_le_bytes();
         let shared = self.queue.len() > self.sent
             && self.queue.back().is_some_and(|p| p.payload.len() + MIN_START <= self.max_payload);
@@ -110,10 +113,12 @@ impl Sender {
                     self.queue.push_back(Outgoing { payload, state: State::Waiting });
                     payload = spares.take();
                 }
-                payload.extend_from_slice(take(&mut part, self.max_payload - payload.len()));
+                let bytes = take(&mut part, self.max_payload - payload.len());
+                reserve(&mut payload, bytes.len())?;
+                payload.extend_from_slice(bytes);
             }
         }
-        self.queue.push_back(Outgoing { payload, state: State::Waiting });
+        Ok(self.queue.push_back(Outgoing { payload, state: State::Waiting }))
     }
 
     /// Sends what the windows allow, lost packets first. `head` makes the head for a sequence

@@ -28,6 +28,7 @@ mod wire;
 use std::fmt;
 
 use petasos_na::provider::{Provider, Route};
+use petasos_na::signal::without_signals;
 use petasos_na::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
@@ -116,9 +117,17 @@ pub(crate) fn open(
     let site = Site::of(route)?;
     let mut info = site.offer(config)?;
     info.polled = spinning;
-    Ok(match (site.scheme.kind, site.local) {
-        (Kind::Connected, _) => Box::new(connected::open(site.scheme, info)?.with_window(window)),
-        (Kind::Datagram, Some(at)) => Box::new(Reliable::new(ud::Ud::open(site.scheme, info, at)?)),
-        _ => Box::new(unconnected::open(site.scheme, info)?.with_window(window)),
+    // The shm provider sizes a file, which `ulimit -f` may forbid.
+    without_signals(|| {
+        Ok(match (site.scheme.kind, site.local) {
+            (Kind::Connected, _) => {
+                Box::new(connected::open(site.scheme, info)?.with_window(window))
+                    as Box<dyn Provider>
+            }
+            (Kind::Datagram, Some(at)) => {
+                Box::new(Reliable::new(ud::Ud::open(site.scheme, info, at)?))
+            }
+            _ => Box::new(unconnected::open(site.scheme, info)?.with_window(window)),
+        })
     })
 }

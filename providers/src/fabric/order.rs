@@ -6,6 +6,7 @@ use petasos_na::Result;
 
 use super::explain::protocol;
 use super::wire::Kind;
+use crate::room::reserve;
 
 /// How far, in messages and in bytes, arrivals may run ahead: well beyond any sender's window.
 const MAX_EARLY: (u32, usize) = (1024, 8 << 20);
@@ -32,7 +33,10 @@ impl Order {
         self.early_bytes += payload.len();
         let fits =
             sequence.wrapping_sub(self.next) < MAX_EARLY.0 && self.early_bytes <= MAX_EARLY.1;
-        if !fits || self.early.insert(sequence, (kind, payload.to_vec())).is_some() {
+        let mut copy = Vec::new();
+        reserve(&mut copy, payload.len())?;
+        copy.extend_from_slice(payload);
+        if !fits || self.early.insert(sequence, (kind, copy)).is_some() {
             return Err(protocol("a message was lost or repeated"));
         }
         Ok(())

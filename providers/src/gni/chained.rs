@@ -10,6 +10,7 @@ use petasos_na::{Error, ErrorKind, Result};
 
 use super::layer::{Layer, MAX_OPERATIONS, Operation, closed, one_sided};
 use super::plan::{Plan, Rules};
+use crate::room::reserve;
 
 /// The most bounce buffers that may be asked for.
 const MAX_BUFFERS: usize = 1 << 20;
@@ -57,14 +58,16 @@ impl Chained {
             return Err(Error::new(ErrorKind::InvalidInput, text));
         }
         let len = rules.bounce_len();
-        let (memory, _) = Mapping::create("petasos-bounce", buffers * len)?;
+        let (memory, mut free) = (Mapping::anonymous(buffers * len)?, Vec::new());
+        reserve(&mut free, buffers)?;
+        free.extend((0..buffers).filter_map(|index| memory.span().part(index * len, len)));
         // SAFETY: the layer owns the mapping, and is dropped after its carrier.
         let registration =
             unsafe { one_sided(carrier)?.register(memory.span(), Access::LocalWrite) }
                 .map_err(|error| error.context("cannot register the bounce pool"))?;
         Ok(Self {
             rules,
-            free: (0..buffers).filter_map(|index| memory.span().part(index * len, len)).collect(),
+            free,
             _memory: memory,
             registration,
             waiting: BTreeMap::new(),

@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
+use petasos_na::fork::ParentOnly;
 use petasos_na::provider::{ConnId, Credentials, PLACED_HEAD, Sink, Time};
 use petasos_na::{Error, ErrorKind, Result};
 use socket2::Socket;
@@ -18,7 +19,7 @@ pub(super) const MAX_POOLS: usize = 64;
 const NOTICE_TURN: usize = 512;
 
 pub(super) struct Conn {
-    pub socket: Socket,
+    pub socket: ParentOnly<Socket>,
     pub serial: u64,
     pub peer: Credentials,
     /// `None` until the dialer's segment has arrived.
@@ -34,6 +35,12 @@ pub(super) struct Conn {
     /// The ids of our pools that the peer has been given, and its pools that we have mapped.
     pub shared_pools: Vec<u64>,
     pub pools: Vec<(u64, PeerPool)>,
+}
+
+pub(super) enum Notices {
+    Read,
+    /// The dialer's segment waits in the socket, for want of a descriptor.
+    Starved,
 }
 
 pub(crate) struct Rings {
@@ -87,7 +94,7 @@ impl Rings {
 }
 
 impl Conn {
-    pub fn new(socket: Socket) -> io::Result<Self> {
+    pub fn new(socket: ParentOnly<Socket>) -> io::Result<Self> {
         let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
         let (fd, mut len) = (socket.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
         // SAFETY: the option is a `ucred`, and `len` is the size of the one given.
@@ -118,14 +125,24 @@ impl Conn {
     }
 
     /// Acts on the notices that have arrived. An error ends the connection.
-    pub fn read_notices(&mut self, only_user: Option<u32>) -> Result<()> {
+    pub fn read_notices(&mut self, only_user: Option<u32>) -> Result<Notices> {
         for _ in 0..NOTICE_TURN {
             let gone =
                 |_| Error::new(ErrorKind::Disconnected, "the peer's process or engine ended");
-            let Some(notice) = notice::receive(&self.socket).map_err(gone)? else { break };
+            // The kernel drops a file for which we have no descriptor, unless we only peek.
+            let is_first = self.rings.is_none();
+            let Some(notice) = notice::receive(&self.socket, is_first).map_err(gone)? else {
+                break;
+            };
+            if is_first && notice.lacks_descriptor {
+                return Ok(Notices::Starved);
+            }
             let Notice { kind, number, .. } = notice;
             match kind {
-                _ if self.rings.is_none() => self.admit(notice, only_user)?,
+                _ if is_first => {
+                    notice::receive(&self.socket, false).map_err(gone)?;
+                    self.admit(notice, only_user)?;
+                }
                 notice::WRONG_VERSION => return Err(wrong_version(number)),
                 notice::WRONG_USER => return Err(wrong_user(number)),
                 notice::UNMAPPED => {
@@ -140,7 +157,7 @@ impl Conn {
                 _ => {}
             }
         }
-        Ok(())
+        Ok(Notices::Read)
     }
 
     fn admit(&mut self, first: Notice, only_user: Option<u32>) -> Result<()> {
@@ -153,8 +170,7 @@ impl Conn {
             let _ = notice::send(&self.socket, notice::WRONG_VERSION, notice::VERSION, None);
             return Err(wrong_version(first.number));
         }
-        // The kernel drops the file if we have no descriptor left for it.
-        let file = first.file.ok_or_else(|| io::Error::from_raw_os_error(libc::EMFILE));
+        let file = first.file.ok_or_else(|| io::Error::from_raw_os_error(libc::EBADF));
         let [theirs, ours] =
             file.and_then(|file| segment::open(file.as_fd())).inspect_err(|error| {
                 let errno = error.raw_os_error().unwrap_or(libc::EINVAL) as u64;

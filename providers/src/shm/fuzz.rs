@@ -18,7 +18,8 @@ use crate::datagram::testbed::Recorder;
 pub fn fuzz_ring(input: &[u8]) {
     let (halves, file) = segment::create().unwrap();
     let [theirs, ours] = segment::open(file.as_fd()).unwrap();
-    let (mut ends, file) = ([Rings::new(halves), Rings::new([ours, theirs])], File::from(file));
+    let (mut ends, file) =
+        ([Rings::new(halves), Rings::new([ours, theirs])], File::from(file.try_clone().unwrap()));
     let half = file.metadata().unwrap().len() / 2;
     let (mut sent, mut intact) = ([Vec::new(), Vec::new()], true);
     let mut scratch = vec![0; Half::MAX_FRAME];

@@ -151,7 +151,8 @@ impl Conn {
         let shared = self.shared_pools.contains(&arena.id());
         let sent = !shared
             && self.shared_pools.len() < MAX_POOLS
-            && notice::send(&self.socket, notice::POOL, arena.id(), Some(arena.file())).is_ok();
+            && arena.file().is_some()
+            && notice::send(&self.socket, notice::POOL, arena.id(), arena.file()).is_ok();
         self.shared_pools.extend(sent.then(on_sent).map(|()| arena.id()));
         shared || sent
     }

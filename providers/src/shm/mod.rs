@@ -23,6 +23,7 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
+use petasos_na::fork::ParentOnly;
 use petasos_na::provider::{
     Caps, ConnId, ConnInfo, Endpoint, Full, Provider, Rma, Role, Sink, Time,
 };
@@ -31,7 +32,7 @@ use serde::{Deserialize, Serialize};
 use slab::Slab;
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use self::conn::{Conn, Rings, ring, wrong_user};
+use self::conn::{Conn, Notices, Rings, ring, wrong_user};
 use self::ring::Memory;
 use self::segment::{Half, MAX_GRANTS};
 use crate::acceptor::{Acceptor, LISTENER};
@@ -81,6 +82,8 @@ pub(crate) struct Shm {
     hot: Vec<ConnKey>,
     /// Connections that we made, and have not yet reported.
     opened: Vec<(ConnKey, Endpoint)>,
+    /// Newcomers that are out of the poller until there is a descriptor for their segment.
+    starved: Vec<ConnKey>,
     unflushed: Vec<usize>,
     /// The id of each of our pools, with each connection whose peer has it.
     sharers: BTreeSet<(u64, usize)>,
@@ -108,8 +111,9 @@ pub(crate) fn name(endpoint: &Endpoint, role: Role) -> Result<String> {
     }
 }
 
-fn socket_for(endpoint: &Endpoint) -> io::Result<(Socket, SockAddr)> {
-    let socket = Socket::new(Domain::UNIX, Type::SEQPACKET.nonblocking(), None)?;
+fn socket_for(endpoint: &Endpoint) -> io::Result<(ParentOnly<Socket>, SockAddr)> {
+    let socket =
+        ParentOnly::open(|| Socket::new(Domain::UNIX, Type::SEQPACKET.nonblocking(), None))?;
     Ok((socket, SockAddr::unix(format!("\0petasos/{}", endpoint.location()))?))
 }
 
@@ -127,6 +131,7 @@ impl Shm {
             sharers: BTreeSet::new(),
             hot: Vec::new(),
             opened: Vec::new(),
+            starved: Vec::new(),
             unflushed: Vec::new(),
             reads: VecDeque::new(),
             copy_put_off: false,
@@ -185,7 +190,15 @@ impl Shm {
                 self.warm(key.0, now);
             }
         }
-        self.acceptor.resume(&self.poller, now);
+        if self.acceptor.resume(&self.poller, now) {
+            for key in self.starved.drain(..) {
+                if let Some(conn) = key.find(&mut self.conns)
+                    && let Err(error) = self.poller.add(&conn.socket, key.0 as u64, Interest::IN)
+                {
+                    sink.down(ConnId(key.0), error.into());
+                }
+            }
+        }
         self.poller.poll();
         while let Some((token, _)) = self.poller.pop() {
             moved = true;
@@ -200,6 +213,11 @@ impl Shm {
                     self.receive(id, Half::SLOTS as usize, sink);
                     sink.down(ConnId(id), error);
                 }
+                Some(Ok(Notices::Starved)) => {
+                    self.poller.remove(&self.conns[id].socket);
+                    self.starved.push(ConnKey(id, self.conns[id].serial));
+                    self.acceptor.pause(&self.poller, now);
+                }
                 _ => self.warm(id, now),
             }
         }
@@ -210,6 +228,8 @@ impl Shm {
 
     /// A newcomer is reported before its segment arrives, so that the engine times its silence.
     fn accept(&mut self, now: Time, sink: &mut dyn Sink) {
+        // A crowd must leave one descriptor free, or none of it could hand over its segment.
+        let _kept_free = ParentOnly::open(|| self.poller.descriptor().try_clone_to_owned());
         for (socket, _) in self.acceptor.accept(&self.poller, now) {
             // A connection that cannot be set up is closed, which its peer reports.
             if let Ok(id) = Conn::new(socket).and_then(|conn| self.add(conn)) {
@@ -276,7 +296,7 @@ impl Provider for Shm {
         }
         conn.shared_pools.iter().for_each(|pool| _ = self.sharers.remove(&(*pool, id)));
         self.poller.remove(&conn.socket);
-        // A forked child's copy of the socket must not keep the connection open.
+        // A child that is just starting has a copy, which must not keep the connection open.
         let _ = conn.socket.shutdown(Shutdown::Both);
     }
 

@@ -8,7 +8,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 
 use rustix::io::Errno;
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 use socket2::Socket;
@@ -33,6 +33,8 @@ pub(super) struct Notice {
     pub kind: u64,
     pub number: u64,
     pub file: Option<OwnedFd>,
+    /// Whether it has a file that this process could not take.
+    pub lacks_descriptor: bool,
 }
 
 pub(super) fn send(
@@ -52,12 +54,13 @@ pub(super) fn send(
 }
 
 /// The next notice, if there is one. An error means that the peer has gone.
-pub(super) fn receive(socket: &Socket) -> io::Result<Option<Notice>> {
+pub(super) fn receive(socket: &Socket, peek: bool) -> io::Result<Option<Notice>> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let mut bytes = [[0; 8]; 2];
     let parts = &mut [IoSliceMut::new(bytes.as_flattened_mut())];
-    match recvmsg(socket, parts, &mut control, RecvFlags::CMSG_CLOEXEC) {
+    let peek = if peek { RecvFlags::PEEK } else { RecvFlags::empty() };
+    let message = match recvmsg(socket, parts, &mut control, RecvFlags::CMSG_CLOEXEC | peek) {
         Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
         Ok(message) if message.bytes == 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
         result => result?,
@@ -67,5 +70,6 @@ pub(super) fn receive(socket: &Socket) -> io::Result<Option<Notice>> {
         _ => None,
     });
     let [kind, number] = bytes.map(u64::from_le_bytes);
-    Ok(Some(Notice { kind, number, file }))
+    let lacks_descriptor = file.is_none() && message.flags.contains(ReturnFlags::CTRUNC);
+    Ok(Some(Notice { kind, number, file, lacks_descriptor }))
 }

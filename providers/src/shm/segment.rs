@@ -1,11 +1,12 @@
 //! The memory that the two ends of a connection share: a ring and a table of grants each way.
 
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use petasos_na::copy;
+use petasos_na::fork::ParentOnly;
 use petasos_na::provider::{Mapping, PLACED_HEAD};
 
 use super::ring::{Control, Memory, SLOT_WORDS, Word};
@@ -43,7 +44,7 @@ pub(crate) struct Half {
 unsafe impl Send for Half {}
 
 /// Makes a segment. The dialer writes to its first half.
-pub(crate) fn create() -> io::Result<([Half; 2], OwnedFd)> {
+pub(crate) fn create() -> io::Result<([Half; 2], ParentOnly)> {
     let (mapping, file) = Mapping::create("petasos-link", SIZE)?;
     Ok((halves(mapping)?, file))
 }

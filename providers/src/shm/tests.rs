@@ -1,4 +1,4 @@
-//! Reads of lent memory, on `shm://` and on `gni+shm://` above it.
+//! Newcomers, and reads of lent memory, on `shm://` and on `gni+shm://` above it.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,16 +7,24 @@ use petasos_na::ErrorKind;
 use petasos_na::copy::LONG as COPY_TURN;
 use petasos_na::provider::{Access, Arena, Direction, Endpoint, Role, Time};
 
+use rustix::process::{Pid, Resource, Rlimit, WaitOptions, getrlimit, setrlimit, waitpid};
+
 use crate::shm::{Shm, ShmConfig, name};
 use crate::testing::{Side, pair, run};
+
+fn shm() -> Shm {
+    Shm::new(&ShmConfig::default()).unwrap()
+}
+
+fn new_name() -> Endpoint {
+    Endpoint::new("shm", name(&Endpoint::new("shm", ""), Role::Listen).unwrap())
+}
 
 #[test]
 fn frames_are_served_before_the_next_copy_but_do_not_stop_the_copying() {
     const TURNS: usize = 4;
     let (mut lent, mut copy) = (vec![7; TURNS * COPY_TURN], vec![0; TURNS * COPY_TURN]);
-    let at = Endpoint::new("shm", name(&Endpoint::new("shm", ""), Role::Listen).unwrap());
-    let (mut sides, _) =
-        pair(|| Side::new(Box::new(Shm::new(&ShmConfig::default()).unwrap())), &at);
+    let (mut sides, _) = pair(|| Side::new(Box::new(shm())), &new_name());
     sides[0].send(&[0]).unwrap();
     run(&mut sides, |sides| sides[1].log.frames.pop().is_some());
     let [owner, reader] = &mut sides;
@@ -37,8 +45,7 @@ fn cut_short(open: fn() -> Side, is_pool: bool) {
     let [old, lent, later] = [1, 2, 3];
     let (arena, mut target) = (Arc::new(Arena::new(LEN + 8).unwrap()), vec![0; LEN]);
     let source = arena.span().part(1, LEN).unwrap();
-    let at = Endpoint::new("shm", name(&Endpoint::new("shm", ""), Role::Listen).unwrap());
-    let (mut sides, _) = pair(open, &at);
+    let (mut sides, _) = pair(open, &new_name());
     sides[0].send(&[0]).unwrap();
     run(&mut sides, |sides| sides[1].log.frames.pop().is_some());
     let [lender, reader] = &mut sides;
@@ -80,11 +87,83 @@ fn cut_short(open: fn() -> Side, is_pool: bool) {
 
 #[test]
 fn push_that_is_cut_short_leaves_only_old_and_lent_bytes() {
-    fn shm() -> Shm {
-        Shm::new(&ShmConfig::default()).unwrap()
-    }
     for is_pool in [true, false] {
         cut_short(|| Side::new(Box::new(shm())), is_pool);
         cut_short(|| Side::new(crate::gni::over_shm(shm(), 4).unwrap()), is_pool);
     }
+}
+
+#[test]
+fn closed_connection_leaves_nothing_to_the_next_in_its_slot() {
+    let mut target = vec![0; 8];
+    let (mut sides, at) = pair(|| Side::new(Box::new(shm())), &new_name());
+    let client = &mut sides[0];
+    let op = client.start(Direction::Pull, &mut target, Default::default());
+    let conn = client.conn();
+    for _ in 0..2 {
+        client.provider.close(conn);
+        assert_eq!(client.provider.connect(&at, Time::now()), Ok(conn));
+    }
+    run(&mut sides, |sides| sides[0].log.completed.contains_key(&op));
+    assert_eq!(sides[0].log.completed[&op].as_ref().unwrap_err().kind(), ErrorKind::Disconnected);
+    assert_eq!(sides[0].log.ups.len(), 2);
+}
+
+/// Runs `test` in a forked child, whose limits are its own.
+fn in_a_child(test: fn()) {
+    // SAFETY: the child takes only the allocator's locks, which the C library resets.
+    let Some(child) = Pid::from_raw(unsafe { libc::fork() }) else {
+        // SAFETY: nothing of the other tests runs here, and they need their descriptors to close.
+        unsafe {
+            (3..1024).for_each(|inherited| _ = libc::close(inherited));
+            libc::_exit(std::panic::catch_unwind(test).is_err().into())
+        }
+    };
+    let (_, ending) = waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap();
+    assert_eq!(ending.exit_status(), Some(0));
+}
+
+/// Takes every descriptor that this process may still open.
+fn hoard() -> Vec<std::fs::File> {
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.current.min(Some(1024)), ..limit })
+        .unwrap();
+    std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect()
+}
+
+/// A server, and that many clients that have each dialed it and sent a frame.
+fn dialed(clients: usize) -> Vec<Side> {
+    let mut sides: Vec<_> = (0..=clients).map(|_| Side::new(Box::new(shm()))).collect();
+    let at = sides[0].provider.listen(&new_name()).unwrap();
+    for client in &mut sides[1..] {
+        client.provider.connect(&at, Time::now()).unwrap();
+        client.poll(Time::now());
+        client.send(&[0]).unwrap();
+    }
+    sides
+}
+
+#[test]
+fn newcomer_waits_until_there_is_a_descriptor_for_its_segment() {
+    in_a_child(|| {
+        let mut sides = dialed(1);
+        sides[0].poll(Time::now());
+        assert_eq!(sides[0].log.ups.len(), 1);
+        let hoard = hoard();
+        sides.iter_mut().for_each(|side| side.poll(Time::NEVER));
+        assert!(sides.iter().all(|side| side.log.downs.is_empty() && side.log.frames.is_empty()));
+        drop(hoard);
+        crate::testing::spin(&mut sides, || Time::NEVER, |sides| !sides[0].log.frames.is_empty());
+    });
+}
+
+#[test]
+fn crowd_leaves_a_descriptor_for_its_segments() {
+    in_a_child(|| {
+        let (mut sides, mut hoard) = (dialed(5), hoard());
+        hoard.truncate(hoard.len() - 3);
+        run(&mut sides, |sides| sides[0].log.frames.len() == 2);
+        drop(hoard);
+        run(&mut sides, |sides| sides[0].log.frames.len() == 5);
+    });
 }

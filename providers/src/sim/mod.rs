@@ -14,6 +14,7 @@ use std::hash::Hasher;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use petasos_na::fork::ParentOnly;
 use petasos_na::provider::{Endpoint, Provider, Reach, Role, Route, Transports};
 use petasos_na::{Error, ErrorKind, Result};
 use rustix::event::{EventfdFlags, eventfd};
@@ -41,8 +42,7 @@ pub(crate) fn open() -> Result<Box<dyn Provider>> {
         network.set_faults(SimFaults { delay: Duration::ZERO, ..SimFaults::default() });
         network
     });
-    let doorbell =
-        eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(std::io::Error::from)?;
+    let doorbell = ParentOnly::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))?;
     Ok(Box::new(Port::new(SHARED.clone(), SHARED.new_node(), SimFabric::default(), Some(doorbell))))
 }
 

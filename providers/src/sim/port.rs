@@ -1,9 +1,10 @@
 //! The provider through which one engine reaches a simulated network.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, MutexGuard};
 
 use petasos_na::Result;
+use petasos_na::fork::ParentOnly;
 use petasos_na::provider::{
     Access, Arena, Caps, ConnId, Direct, Direction, Endpoint, Full, Grant, Landing, OpId, Provider,
     Registration, Rma, Sink, Span, Time,
@@ -19,7 +20,7 @@ pub(super) struct Port {
     node: NodeId,
     fabric: SimFabric,
     /// An eventfd. On a virtual clock nobody sleeps, and there is none.
-    doorbell: Option<Arc<OwnedFd>>,
+    doorbell: Option<Arc<ParentOnly>>,
     reports: Vec<Report>,
 }
 
@@ -28,7 +29,7 @@ impl Port {
         network: Network,
         node: NodeId,
         fabric: SimFabric,
-        doorbell: Option<OwnedFd>,
+        doorbell: Option<ParentOnly>,
     ) -> Self {
         let mut state = network.lock();
         state.node(node).fabric = fabric;

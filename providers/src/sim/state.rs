@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash};
 use std::mem;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use petasos_na::fork::ParentOnly;
 use petasos_na::provider::{ConnId, ConnInfo, OpId, Time};
 use petasos_na::{Error, Result};
 use slab::Slab;
@@ -59,7 +59,7 @@ pub(super) struct Node {
     /// Events that came due behind a partition.
     held: Vec<(Due, Event)>,
     /// The eventfd of a node that sleeps on the real clock until its next event.
-    pub sleeper: Option<Arc<OwnedFd>>,
+    pub sleeper: Option<Arc<ParentOnly>>,
 }
 
 pub(super) enum Event {

@@ -4,6 +4,8 @@ use petasos_na::engine::Payload;
 use petasos_na::provider::{ConnId, PLACED_HEAD, Sink};
 use petasos_na::{Error, ErrorKind, Result, copy};
 
+use crate::room::reserve;
+
 /// The longest frame: 512 KiB of data with its head.
 pub(crate) const MAX_FRAME: usize = (512 << 10) + PLACED_HEAD;
 pub(crate) const PREFIX: usize = 4;
@@ -86,6 +88,7 @@ impl Framing {
         };
         let used = bytes.len().min(goal - self.partial.len());
         self.partial.reuse_for(goal);
+        reserve(&mut self.partial, used)?;
         copy::append(&mut self.partial, &bytes[..used]);
         let Some(size) = size(&self.partial)? else { return Ok(used) };
         let (frame, rest) = (&self.partial[PREFIX..], size - self.partial.len());

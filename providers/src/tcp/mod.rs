@@ -12,6 +12,7 @@ use std::net::{Shutdown, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
+use petasos_na::fork::ParentOnly;
 use petasos_na::provider::{Caps, ConnId, ConnInfo, Endpoint, Full, Provider, Sink, Time};
 use petasos_na::{Error, Result};
 use slab::Slab;
@@ -81,7 +82,12 @@ impl Tcp {
         })
     }
 
-    fn add(&mut self, socket: Socket, remote: SocketAddr, state: State) -> io::Result<ConnId> {
+    fn add(
+        &mut self,
+        socket: ParentOnly<Socket>,
+        remote: SocketAddr,
+        state: State,
+    ) -> io::Result<ConnId> {
         let (entry, watched) = (self.conns.vacant_entry(), interest(state == State::Connecting));
         let (id, stream) = (entry.key(), Stream::new(socket)?);
         self.poller.add(&stream.socket, id as u64, watched)?;
@@ -92,7 +98,7 @@ impl Tcp {
     fn accept(&mut self, now: Time, sink: &mut dyn Sink) {
         for (socket, remote) in self.acceptor.accept(&self.poller, now) {
             // A connection that cannot be set up is closed, which its peer reports.
-            if let Some(remote) = remote.as_socket()
+            if let Some(remote) = remote
                 && let Ok(conn) = self.add(socket, remote, State::Open)
             {
                 sink.up(conn, info(remote));
@@ -202,8 +208,8 @@ fn info(remote: SocketAddr) -> ConnInfo {
     ConnInfo { max_frame: MAX_FRAME, remote: Endpoint::new("tcp", remote), credentials: None }
 }
 
-fn socket_for(address: SocketAddr) -> io::Result<Socket> {
-    Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
+fn socket_for(address: SocketAddr) -> io::Result<ParentOnly<Socket>> {
+    ParentOnly::open(|| Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None))
 }
 
 impl Provider for Tcp {
@@ -236,7 +242,7 @@ impl Provider for Tcp {
         self.apart.take_if(|apart| *apart == conn.0);
         if let Some(Conn { stream, .. }) = self.conns.try_remove(conn.0) {
             self.poller.remove(&stream.socket);
-            // A forked child's copy of the socket must not keep the connection open.
+            // A child that is just starting has a copy, which must not keep the connection open.
             let _ = stream.socket.shutdown(Shutdown::Both);
         }
     }

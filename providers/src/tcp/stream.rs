@@ -5,13 +5,15 @@ use std::net::Shutdown;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
+use petasos_na::fork::ParentOnly;
 use petasos_na::provider::{ConnId, Full, Sink};
 use petasos_na::{Error, ErrorKind, Result, copy};
 use rustix::io::Errno;
 use rustix::net::{RecvAncillaryBuffer, RecvFlags};
 use socket2::{Socket, TcpKeepalive};
 
-use super::framing::Framing;
+use super::framing::{Framing, PREFIX};
+use crate::room::reserve;
 
 /// Gathered frames are written once they reach this size; a frame this long is not gathered.
 const GATHER: usize = 32 << 10;
@@ -26,7 +28,7 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_retries(6);
 
 pub(super) struct Stream {
-    pub socket: Socket,
+    pub socket: ParentOnly<Socket>,
     framing: Framing,
     /// Bytes that the kernel has not taken, from `written` on.
     out: Vec<u8>,
@@ -35,14 +37,24 @@ pub(super) struct Stream {
     pub blocked: bool,
     /// Whether a write failed. What the peer sent before is still read; that reports the end.
     broken: bool,
+    /// Why, if the fault was ours.
+    cause: Option<Error>,
 }
 
 impl Stream {
-    pub fn new(socket: Socket) -> io::Result<Self> {
+    pub fn new(socket: ParentOnly<Socket>) -> io::Result<Self> {
         socket.set_tcp_nodelay(true)?;
         socket.set_tcp_keepalive(&KEEPALIVE)?;
         let framing = Framing::default();
-        Ok(Self { socket, framing, out: Vec::new(), written: 0, blocked: false, broken: false })
+        Ok(Self {
+            socket,
+            framing,
+            out: Vec::new(),
+            written: 0,
+            blocked: false,
+            broken: false,
+            cause: None,
+        })
     }
 
     pub fn has_output(&self) -> bool {
@@ -58,14 +70,31 @@ impl Stream {
         if self.out.capacity() == 0 {
             std::mem::swap(&mut self.out, spare);
         }
+        let is_gathered = self.out.len() + PREFIX + head.len() + body.len() < GATHER;
+        if !self.make_room(PREFIX + head.len() + if is_gathered { body.len() } else { 0 }) {
+            return Ok(());
+        }
         self.out.extend_from_slice(&((head.len() + body.len()) as u32).to_le_bytes());
         self.out.extend_from_slice(head);
-        if self.out.len() + body.len() < GATHER {
+        if is_gathered {
             copy::append(&mut self.out, body);
         } else {
             self.write(body, spare);
         }
         Ok(())
+    }
+
+    /// Whether `len` more bytes can be gathered. If not, the connection ends.
+    #[inline]
+    fn make_room(&mut self, len: usize) -> bool {
+        reserve(&mut self.out, len).map_err(|error| self.give_up(Some(error))).is_ok()
+    }
+
+    /// The stream now has a hole: makes sure that reading ends.
+    #[cold]
+    fn give_up(&mut self, cause: Option<Error>) {
+        (self.broken, self.cause) = (true, self.cause.take().or(cause));
+        let _ = self.socket.shutdown(Shutdown::Both);
     }
 
     /// Writes what is gathered and then `body`. What the kernel does not take is copied, so that
@@ -91,17 +120,16 @@ impl Stream {
                 0
             }
             Err(_) => {
-                self.broken = true;
-                // Whatever the error was, the stream now has a hole: make sure that reading ends.
-                let _ = self.socket.shutdown(Shutdown::Both);
+                self.give_up(None);
                 total
             }
         };
-        self.blocked = taken < total;
+        let of_gathered = taken.min(total - body.len());
+        let rest = &body[taken - of_gathered..];
+        self.blocked = taken < total && self.make_room(rest.len());
         if self.blocked {
-            let of_gathered = taken.min(gathered.len());
             self.written += of_gathered;
-            copy::append(&mut self.out, &body[taken - of_gathered..]);
+            copy::append(&mut self.out, rest);
         } else {
             self.out.clear();
             self.written = 0;
@@ -137,6 +165,7 @@ impl Stream {
             };
             let count = match result {
                 Err(Errno::AGAIN | Errno::INTR) => break,
+                Ok(0) | Err(_) if let Some(cause) = self.cause.take() => return Err(cause),
                 Ok(0) => return Err(ended("the peer closed the connection")),
                 Err(error) => return Err(ended(&io::Error::from(error).to_string())),
                 Ok(count) => count,

@@ -10,6 +10,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::ptr;
 
 use libc::{c_int, mmsghdr};
+use petasos_na::fork::ParentOnly;
 use socket2::{Domain, SockAddr, Type};
 
 use super::control::{self, Control};
@@ -38,7 +39,7 @@ pub(crate) struct Path {
 }
 
 pub(crate) struct Socket {
-    inner: socket2::Socket,
+    inner: ParentOnly<socket2::Socket>,
     /// Whether the kernel can cut runs into datagrams.
     segments: bool,
     /// Whether a call failed, as one does whenever the kernel queues an ICMP error.
@@ -47,7 +48,8 @@ pub(crate) struct Socket {
 
 impl Socket {
     pub fn bind(at: SocketAddr) -> io::Result<Self> {
-        let inner = socket2::Socket::new(Domain::for_address(at), Type::DGRAM.nonblocking(), None)?;
+        let kind = Type::DGRAM.nonblocking();
+        let inner = ParentOnly::open(|| socket2::Socket::new(Domain::for_address(at), kind, None))?;
         inner.set_recv_buffer_size(BUFFER_BYTES)?;
         inner.set_send_buffer_size(BUFFER_BYTES)?;
         let set = |level, option, value| set_option(&inner, level, option, value);

@@ -63,7 +63,7 @@ transport! { shm, "shm://".to_owned();
     memory::bulk_falls_back_when_the_peer_is_not_dumpable
     shortages::server_without_descriptors_serves_its_peers_and_later_the_newcomers
     shortages::server_without_memory_refuses_pools_and_long_calls_until_it_has_some
-    shortages::server_with_one_descriptor_left_says_what_it_lacks
+    shortages::server_with_one_descriptor_left_lets_a_newcomer_wait
 }
 transport! { udp, "udp://".to_owned();
     memory::ipv6_address_works_through_text_and_back

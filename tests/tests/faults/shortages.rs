@@ -48,11 +48,12 @@ pub fn client_without_descriptors_is_told_so_and_connects_later(stage: Stage) {
 }
 
 /// A link over shm takes a second descriptor for a moment, which may be the one that is missing.
-pub fn server_with_one_descriptor_left_says_what_it_lacks(stage: Stage) {
+pub fn server_with_one_descriptor_left_lets_a_newcomer_wait(stage: Stage) {
     let server = stage.server();
     server.limit(Resource::Nofile, Some(server.usage().descriptors + 1));
     let (client, peer) = stage.client_of(&server);
-    assert_exhausted(load::echo(&peer, 0, 1), "ulimit -n");
+    let call = peer.call(ECHO, &vec![1].into()).timeout(Duration::from_secs(1)).wait();
+    assert_eq!(Error::from(call.unwrap_err()).kind(), ErrorKind::TimedOut);
     server.limit(Resource::Nofile, None);
     load::exercise(&client, &peer).unwrap();
 }

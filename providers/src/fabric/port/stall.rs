@@ -6,6 +6,7 @@
 use std::io;
 use std::time::Duration;
 
+use petasos_na::fork::ParentOnly;
 use petasos_na::provider::{ConnId, Endpoint, Time};
 use socket2::{Domain, Socket, Type};
 
@@ -21,7 +22,7 @@ const KNOCK_AFTER: Duration = Duration::from_millis(100);
 
 pub(super) struct Stall {
     since: Time,
-    knock: Option<Socket>,
+    knock: Option<ParentOnly<Socket>>,
 }
 
 impl Stall {
@@ -33,8 +34,9 @@ impl Stall {
         let outcome = match &self.knock {
             Some(socket) => socket.take_error().ok().flatten(),
             None => host::numeric(peer).ok().and_then(|address| {
-                let socket =
-                    Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None);
+                let socket = ParentOnly::open(|| {
+                    Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
+                });
                 self.knock.insert(socket.ok()?).connect(&address.into()).err()
             }),
         };
