@@ -117,7 +117,7 @@ impl Connector for Connected {
         let bound = names::to_socket(&listener.name().map_err(failed)?);
         let bound = bound.ok_or_else(|| failed(Errno(libc::EAFNOSUPPORT)))?;
         self.listeners.push(listener);
-        Ok(port.scheme.at(bound))
+        Ok(port.reached_at(bound))
     }
 
     fn connect(&mut self, port: &mut Port, to: &provider::Endpoint) -> Result<ConnId> {

@@ -56,6 +56,9 @@ pub(super) fn open(scheme: Scheme, mut info: Info) -> Result<Fabric<Unconnected>
     let mut port = Port::open(scheme, info)?;
     let name = port.device.open_unconnected()?;
     port.lead.extend(&name);
+    if let (Naming::Ip, Some(address)) = (&naming, names::to_socket(&name)) {
+        port.reached_at(address);
+    }
     port.start(Unconnected {
         naming,
         name,

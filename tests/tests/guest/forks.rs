@@ -61,9 +61,19 @@ fn child_holds_no_ring_pool_or_socket() {
 
 #[test]
 fn death_of_a_server_shows_and_frees_its_address_though_its_child_lives() {
+    outlive_servers(&OWN_TRANSPORTS);
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn the_same_holds_for_the_sockets_of_libfabric() {
+    outlive_servers(&["ofi+tcp://127.0.0.1:0", "ofi+tcp+msg://127.0.0.1:0"]);
+}
+
+fn outlive_servers(transports: &[&str]) {
     const PING: Rpc<(), ()> = Rpc::new("ping");
     alone(|| {
-        for at in OWN_TRANSPORTS {
+        for &at in transports {
             let ((news, mut tell), (mut orders, order)) = (pipe().unwrap(), pipe().unwrap());
             let mut order = Some(order);
             let server = fork(|| {

@@ -22,7 +22,12 @@ fn alone(test: impl FnOnce()) {
         return with_watchdog(test);
     }
     let mut child = Command::new(std::env::current_exe().unwrap());
-    child.args(["--nocapture", "--exact", std::thread::current().name().unwrap()]);
+    child.args([
+        "--include-ignored",
+        "--nocapture",
+        "--exact",
+        std::thread::current().name().unwrap(),
+    ]);
     let output = child.env(MARK, "1").output().unwrap();
     let [said, complained] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
     assert!(

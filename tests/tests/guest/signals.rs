@@ -73,10 +73,11 @@ fn what_needs_a_file_past_the_limit_fails() {
 }
 
 #[test]
+#[ignore = "needs libfabric"]
 fn libfabric_raises_no_signal_past_the_file_limit() {
     with_default_actions(|| {
         limit_files_to(0);
-        // Whether it opens depends on the library, if there is one. The signals must not.
+        // Whether it opens depends on the library's version. The signals must not.
         drop(Engine::builder().listen("ofi+shm://").build());
     });
 }

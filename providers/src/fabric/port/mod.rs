@@ -11,6 +11,7 @@ mod transfers;
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::BorrowedFd;
 
+use petasos_na::fork::ParentOnlyStreams;
 use petasos_na::provider::{self, Caps, ConnId, ConnInfo, Full, OpId, Provider, Rma, Sink, Time};
 use petasos_na::{Error, ErrorKind, Result};
 use slab::Slab;
@@ -33,6 +34,7 @@ use super::outbox::{Outbox, WINDOW};
 use super::profile::{MAX_FRAME, Profile, is_stream};
 use super::route::Scheme;
 use super::wire::{Header, Hello, MAX_CONNECTIONS, MIN_MESSAGE, Ticket};
+use crate::host;
 use crate::tcp::framing::Framing;
 
 /// The most operations that one connection has in its send queue.
@@ -114,6 +116,7 @@ pub(super) struct Connection {
     /// When it needs attention. If that is now it is in [`Port::agenda`], and if later in
     /// [`Port::timers`].
     due: Time,
+    _streams: Option<ParentOnlyStreams>,
 }
 
 /// What the fabric holds.
@@ -172,6 +175,8 @@ pub(super) struct Port {
     /// Grows by [`DRAINED`] once every completion that was in the queue has been handled.
     drained: u64,
     pub now: Time,
+    /// The kernel's sockets at our own addresses.
+    streams: Vec<ParentOnlyStreams>,
 }
 
 /// Finding the completion queue empty counts this much. A read counts 1, and this many are more
@@ -204,6 +209,7 @@ impl Port {
             finished: Vec::new(),
             drained: 0,
             now: Time::ZERO,
+            streams: Vec::new(),
         })
     }
 
@@ -243,6 +249,8 @@ impl Port {
             self.by_endpoint.insert(endpoint.id(), conn);
         }
         self.connections.insert(Connection {
+            // A stranger may claim any address, and our own covers its socket.
+            _streams: self.streams_at(&remote).filter(|_| state == State::Connecting),
             path,
             state,
             ticket,
@@ -263,6 +271,20 @@ impl Port {
             petasos_na::log!(debug, %error, "a connection got no receive buffer of its own");
         }
         (conn, self.hello(conn))
+    }
+
+    /// Keeps the provider's kernel sockets at or to `address`, if it has any, from forked children.
+    fn streams_at(&self, address: &provider::Endpoint) -> Option<ParentOnlyStreams> {
+        is_stream(&self.device.info)
+            .then(|| host::numeric(address).ok())?
+            .map(ParentOnlyStreams::at)
+    }
+
+    /// Notes an address at which peers reach us, and returns it.
+    pub fn reached_at(&mut self, location: impl std::fmt::Display) -> provider::Endpoint {
+        let address = self.scheme.at(location);
+        self.streams.extend(self.streams_at(&address));
+        address
     }
 
     fn hello(&self, conn: ConnId) -> Hello {
