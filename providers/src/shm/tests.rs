@@ -94,6 +94,21 @@ fn push_that_is_cut_short_leaves_only_old_and_lent_bytes() {
 }
 
 #[test]
+fn heap_that_the_kernel_read_too_late_never_reaches_exposed_memory() {
+    let (mut source, mut target, cleared) = (vec![2; 100], vec![1; 100], 0u64);
+    let (mut sides, _) = pair(|| Side::new(Box::new(shm())), &new_name());
+    sides[0].send(&[0]).unwrap();
+    run(&mut sides, |sides| sides[1].log.frames.pop().is_some());
+    let (_, mut grant) = sides[0].lend(&mut source, Access::RemoteRead);
+    // The kernel finds the grant's word cleared, as if that had happened during the read.
+    grant.extra = (&raw const cleared).expose_provenance() as u64;
+    let op = sides[1].start(Direction::Pull, &mut target, grant);
+    run(&mut sides, |sides| sides[1].log.completed.contains_key(&op));
+    assert!(sides[1].log.completed[&op].is_err());
+    assert_eq!(target, [1; 100]);
+}
+
+#[test]
 fn closed_connection_leaves_nothing_to_the_next_in_its_slot() {
     let mut target = vec![0; 8];
     let (mut sides, at) = pair(|| Side::new(Box::new(shm())), &new_name());
