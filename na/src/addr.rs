@@ -1,6 +1,7 @@
 //! Addresses as text: `scheme://location`, and comma-separated lists of those.
 
 use std::fmt::{self, Display};
+use std::net::IpAddr;
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -33,6 +34,19 @@ impl Endpoint {
     /// The part after `://`, which is empty for a bare scheme.
     pub fn location(&self) -> &str {
         &self.location
+    }
+
+    /// The scheme and port, and the IP address without its scope, if it has those.
+    fn socket(&self) -> Option<((&str, &str), IpAddr)> {
+        let (host, port) = self.location.rsplit_once(':')?;
+        let ip = host.trim_start_matches('[').split(['%', ']']).next()?.parse().ok()?;
+        Some(((&self.scheme, port), ip))
+    }
+
+    fn is_in(&self, addr: &Addr) -> bool {
+        addr.0
+            .iter()
+            .any(|it| it == self || it.socket().is_some_and(|it| Some(it) == self.socket()))
     }
 
     fn parse(text: &str) -> Result<Self, &'static str> {
@@ -84,6 +98,47 @@ pub fn endpoints(addr: &Addr) -> &[Endpoint] {
 /// The address made of `endpoints`, which is an error if a peer could not parse it.
 pub fn addr_of(endpoints: impl IntoIterator<Item = Endpoint>) -> Result<Addr> {
     Addr(endpoints.into_iter().collect()).to_string().parse()
+}
+
+/// The address of an engine, from what each of its listeners advertises. If that is too much for
+/// one address, each keeps its best.
+pub(crate) fn addr_of_listeners(listeners: Vec<Vec<Endpoint>>) -> Result<Addr> {
+    let count = |each: usize| listeners.iter().map(|it| it.len().min(each)).sum::<usize>();
+    let each = (1..=MAX_ENDPOINTS).rfind(|each| count(*each) <= MAX_ENDPOINTS).unwrap_or(1);
+    addr_of(listeners.into_iter().flat_map(|it| it.into_iter().take(each)))
+}
+
+/// Checks that the engine which answered at `used`, and says that it is `claimed`, is the one that
+/// `dialed` means.
+///
+/// Every host may have its own `shm://store`. So if `used` is such a name, `global` has the resolved
+/// endpoints of `dialed` that reach beyond this host, and the engine must have one of those too.
+///
+/// Two hosts may also have the same private IP address. They differ in their other addresses at
+/// that port: each list has one that the other lacks. An engine that has only gained or lost
+/// addresses passes, as does one behind NAT, which does not know the address that was used.
+pub(crate) fn confirm(
+    dialed: &Addr,
+    used: &Endpoint,
+    global: &[&Endpoint],
+    claimed: &Addr,
+) -> Result<()> {
+    let is_disputed = |shared: &Endpoint| {
+        let Some((port, _)) = shared.socket() else { return false };
+        let at_port = |it: &&Endpoint| it.socket().is_some_and(|(other, _)| other == port);
+        let has_more = |one: &Addr, other| one.0.iter().filter(at_port).any(|it| !it.is_in(other));
+        has_more(dialed, claimed) && has_more(claimed, dialed)
+    };
+    let text = match global {
+        [] if used.is_in(claimed) && is_disputed(used) => format!(
+            "another engine, {claimed}, has that IP address too; if it is the one meant, use its address"
+        ),
+        [_, ..] if !global.iter().any(|it| it.is_in(claimed) && !is_disputed(it)) => {
+            "another engine has that name here".into()
+        }
+        _ => return Ok(()),
+    };
+    Err(Error::new(ErrorKind::Unreachable, text))
 }
 
 impl FromStr for Addr {
@@ -170,6 +225,49 @@ mod tests {
 
     fn clean(text: &str) -> String {
         text.parse::<Addr>().unwrap().to_string()
+    }
+
+    /// Whether a client of `dialed` accepts `claimed` at the endpoint with the index `used`.
+    fn accepts(dialed: &str, used: usize, claimed: &str) -> bool {
+        let dialed: Addr = dialed.parse().unwrap();
+        let (used, is_local) = (&dialed.0[used], |it: &Endpoint| it.scheme == "shm");
+        let global: Vec<_> = dialed.0.iter().filter(|it| is_local(used) && !is_local(it)).collect();
+        confirm(&dialed, used, &global, &claimed.parse().unwrap()).is_ok()
+    }
+
+    #[test]
+    fn engine_that_shares_only_names_and_private_addresses_is_refused() {
+        let meant = "shm://a,tcp://10.0.0.1:7,tcp://172.17.0.1:7,tcp://[fe80::1%4]:7";
+        let other = "shm://a,tcp://10.0.0.2:7,tcp://172.17.0.1:7,tcp://[fe80::1]:7";
+        assert_eq!([0, 2, 3].map(|used| accepts(meant, used, other)), [false; 3]);
+        assert_eq!([0, 1, 2, 3].map(|used| accepts(meant, used, meant)), [true; 4]);
+        assert!(accepts("shm://a,tcp://[fe80::1%4]:7", 0, "shm://a,tcp://[fe80::1]:7"));
+    }
+
+    #[test]
+    fn restarted_or_translated_engine_is_accepted() {
+        let two = "tcp://10.0.0.1:7,tcp://10.1.0.1:7";
+        for (dialed, claimed) in [
+            ("tcp://10.0.0.1:7", two),
+            (two, "tcp://10.0.0.1:7"),
+            (two, "tcp://172.17.0.2:7"),
+            ("tcp://10.0.0.1:7,tcp://node7:7", two),
+            ("tcp://192.0.2.1:7,tcp://10.0.0.1:7", two),
+            (
+                "tcp://10.0.0.1:7,tcp://10.1.0.1:8,shm://a",
+                "tcp://10.0.0.1:7,tcp://10.1.0.1:9,shm://b",
+            ),
+        ] {
+            assert!(accepts(dialed, 0, claimed), "{dialed} refused {claimed}");
+        }
+    }
+
+    #[test]
+    fn listeners_that_advertise_too_much_each_keep_their_best() {
+        let listener =
+            |port| (0..8).map(|rank| Endpoint::new("tcp", format!("h{rank}:{port}"))).collect();
+        let addr = addr_of_listeners((0..10).map(listener).collect()).unwrap();
+        assert_eq!((addr.0.len(), addr.0[29].location()), (30, "h2:9"));
     }
 
     #[test]

@@ -73,7 +73,7 @@ pub trait Provider: Send {
     /// What this provider can do.
     fn caps(&self) -> Caps;
 
-    /// Accepts connections at `at`, and returns the endpoint that peers should use.
+    /// Accepts connections at `at`, and returns where it is bound.
     fn listen(&mut self, at: &Endpoint) -> Result<Endpoint>;
 
     /// Starts to connect to an endpoint from [`Transports::resolve`]. The engine limits how long

@@ -42,8 +42,13 @@ pub struct Route {
 
 /// The table of transports. The engine calls it outside its lock, so it may block.
 pub trait Transports: Send + Sync {
-    /// The routes for `endpoint`, best first. There is at least one.
+    /// The routes for `endpoint`, best first. There is at least one. A listener uses them all.
     fn resolve(&self, endpoint: &Endpoint, role: Role) -> Result<Vec<Route>>;
+
+    /// What to tell peers, best first, of a listener that was `asked` for and is now `bound`.
+    fn advertise(&self, _asked: &Endpoint, bound: Endpoint) -> Result<Vec<Endpoint>> {
+        Ok(vec![bound])
+    }
 
     /// Opens the provider for the instance of `route`.
     fn open(&self, route: &Route) -> Result<Box<dyn Provider>>;
