@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::{Link, LinkId, Outbox, Phase};
-use crate::addr::{Addr, Endpoint, endpoints};
+use crate::addr::{Addr, Endpoint, confirm};
 use crate::error::{Error, ErrorKind, Result};
 use crate::state::State;
 use crate::table::{Table, id};
@@ -90,19 +90,14 @@ impl Dials {
     }
 
     /// Checks that the engine which answered is the one meant, and returns the endpoint used.
-    ///
-    /// Every host may have its own `shm://store`. So where an address also has endpoints that mean
-    /// the same on every host, whoever answers at a local one must have one of those too.
     pub(super) fn confirm(&self, attempt: &Attempt, claimed: &Addr) -> Result<Option<Endpoint>> {
         let Some(dial) = self.table.get(attempt.dial) else { return Ok(None) };
         let Some(used) = dial.candidates.get(attempt.tried.wrapping_sub(1)) else {
             return Ok(None);
         };
-        let mut global = dial.candidates.iter().filter(|it| !it.host_local).peekable();
-        let ambiguous = used.host_local && global.peek().is_some();
-        if ambiguous && !global.any(|it| endpoints(claimed).contains(&it.endpoint)) {
-            return Err(Error::new(ErrorKind::Unreachable, "another engine has that name here"));
-        }
+        let global = dial.candidates.iter().filter(|it| used.host_local && !it.host_local);
+        let global: Vec<_> = global.map(|it| &it.endpoint).collect();
+        confirm(&dial.addr, &used.endpoint, &global, claimed)?;
         Ok(Some(used.endpoint.clone()))
     }
 }
