@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::mutex::Mutex;
 use super::{Locked, Parent, Reply, Service, World};
-use crate::addr::{Addr, Endpoint, addr_of, endpoints};
+use crate::addr::{Addr, Endpoint, addr_of_listeners, endpoints};
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits::Limits;
 use crate::memory::Arena;
@@ -74,22 +74,25 @@ impl Node {
             node.listen(endpoint)
                 .map_err(|error| error.context(format_args!("cannot listen on {endpoint}")))
         });
-        node.addr = addr_of(bound.collect::<Result<Vec<_>>>()?)?;
+        node.addr = addr_of_listeners(bound.collect::<Result<_>>()?)?;
         node.lock()?.identity.addr = node.addr.clone();
         let node = Arc::new(node);
         node.world.iter().for_each(|world| world.join(&node));
         Ok(node)
     }
 
-    fn listen(&self, endpoint: &Endpoint) -> Result<Endpoint> {
-        let mut result = Err(Error::new(ErrorKind::InvalidInput, "it stands for no address"));
-        for route in self.transports.resolve(endpoint, Role::Listen)?.iter().take(1) {
-            let port = self.port_for(route)?;
-            let mut state = self.lock()?;
-            result =
-                state.ports[port].provider.as_mut().ok_or_else(closed)?.listen(&route.endpoint);
+    fn listen(&self, endpoint: &Endpoint) -> Result<Vec<Endpoint>> {
+        let mut advertised = Vec::new();
+        for route in self.transports.resolve(endpoint, Role::Listen)? {
+            let port = self.port_for(&route)?;
+            let bound = self.lock()?.ports[port]
+                .provider
+                .as_mut()
+                .ok_or_else(closed)?
+                .listen(&route.endpoint)?;
+            advertised.extend(self.transports.advertise(endpoint, bound)?);
         }
-        result
+        Ok(advertised)
     }
 
     /// The port for a route. Opening one can take seconds, so that is done outside the lock.
