@@ -57,8 +57,9 @@ impl Table {
     }
 }
 
-impl Transports for Table {
-    fn resolve(&self, endpoint: &Endpoint, role: Role) -> Result<Vec<Route>> {
+impl Table {
+    /// The routes on the endpoint's own transport.
+    fn routes(&self, endpoint: &Endpoint, role: Role) -> Result<Vec<Route>> {
         let over_ip = |scheme, reach| {
             let addresses = host::resolve(endpoint, role)?.into_iter();
             Ok(addresses.map(|address: SocketAddr| route(scheme, address, reach)).collect())
@@ -77,6 +78,20 @@ impl Transports for Table {
             sim::SCHEME => sim::resolve(endpoint, role),
             _ => Err(unknown_scheme(endpoint)),
         }
+    }
+}
+
+impl Transports for Table {
+    fn resolve(&self, endpoint: &Endpoint, role: Role) -> Result<Vec<Route>> {
+        let mut routes = self.routes(endpoint, role)?;
+        if role == Role::Listen {
+            routes.truncate(1);
+        }
+        Ok(routes)
+    }
+
+    fn advertise(&self, asked: &Endpoint, bound: Endpoint) -> Result<Vec<Endpoint>> {
+        host::advertise(asked, bound)
     }
 
     fn open(&self, route: &Route) -> Result<Box<dyn Provider>> {
@@ -109,10 +124,12 @@ pub(crate) fn route(scheme: &str, location: impl std::fmt::Display, reach: Reach
 /// Where to listen to be reached by whoever can reach `target`: the same transport, on the address
 /// of this host that faces it, with a free port or name.
 pub fn return_endpoint(table: &Table, target: &Endpoint) -> Result<Endpoint> {
-    let routes = table.resolve(target, Role::Connect)?;
+    let routes = table.routes(target, Role::Connect)?;
     let target = routes.first().map_or(target, |route| &route.endpoint);
     Ok(match host::numeric(target) {
-        Ok(address) => Endpoint::new(target.scheme(), SocketAddr::new(host::facing(address)?, 0)),
+        Ok(address) => {
+            Endpoint::new(target.scheme(), SocketAddr::new(host::facing(address)?.ip(), 0))
+        }
         Err(_) => Endpoint::new(target.scheme(), ""),
     })
 }

@@ -30,6 +30,27 @@ pub(super) fn to_socket(name: &[u8]) -> Option<SocketAddr> {
     }
 }
 
+/// The host of `address` as `getaddrinfo` reads it.
+pub(super) fn node(address: SocketAddr) -> String {
+    match address {
+        SocketAddr::V6(v6) if v6.scope_id() != 0 => format!("{}%{}", v6.ip(), v6.scope_id()),
+        _ => address.ip().to_string(),
+    }
+}
+
+/// A peer's `name`, with the scope of our `own` if it has one: its number means nothing here.
+pub(super) fn localize(name: &[u8], own: &[u8]) -> Vec<u8> {
+    match (to_socket(name), to_socket(own)) {
+        (Some(SocketAddr::V6(mut peer)), Some(SocketAddr::V6(own)))
+            if peer.scope_id() != 0 && own.scope_id() != 0 =>
+        {
+            peer.set_scope_id(own.scope_id());
+            from_socket(peer.into())
+        }
+        _ => name.to_vec(),
+    }
+}
+
 pub(super) fn to_hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -1,7 +1,7 @@
 //! From an address to one of libfabric's offers.
 
 use std::fmt::{self, Display};
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use petasos_na::provider::{Endpoint, Reach, Role, Route};
@@ -154,25 +154,28 @@ pub(crate) fn resolve(
         _ => (scheme.clone(), offers),
     };
     if !offers.iter().any(Info::is_ip) {
-        return Ok(vec![route(&endpoint.location(), None)]);
+        let is_unnamed =
+            reach == Reach::Host && role == Role::Listen && endpoint.location().is_empty();
+        let name = is_unnamed.then(|| format!("{:016x}", super::random()));
+        return Ok(vec![route(&name.as_deref().unwrap_or(endpoint.location()), None)]);
     }
     let (mut routes, mut failure) = (Vec::new(), None);
     for mut address in host::resolve(endpoint, role)? {
         let local = if role == Role::Listen {
             let is_bare = endpoint.location().starts_with(':') || endpoint.location().is_empty();
             if is_bare || address.ip().is_unspecified() {
-                let loopback = is_bare && reach == Reach::Stream;
-                address.set_ip(first_address(&offers, address, loopback).unwrap_or(address.ip()));
+                address = best_address(&offers, address, is_bare && reach == Reach::Stream)?;
             }
-            let port = if scheme.kind != Kind::Connected { address.port() } else { 0 };
-            let found =
-                finder.offers(config, |query| query.source = Some((address.ip(), 0).into()));
-            found.map(|_| SocketAddr::new(address.ip(), port))
+            let any_port = host::with_port(address, 0);
+            let found = finder.offers(config, |query| query.source = Some(any_port));
+            found.map(|_| if scheme.kind == Kind::Connected { any_port } else { address })
         } else {
             // verbs waits here for the neighbour to answer, and so need not under the engine's lock.
             finder.offers(config, |query| query.destination = Some(address)).and_then(|found| {
-                let offered = found.iter().find_map(Info::source_ip);
-                Ok((offered.map_or_else(|| host::facing(address), Ok)?, 0).into())
+                match found.iter().find_map(Info::source_ip) {
+                    Some(ip) if !host::needs_scope(ip) => Ok((ip, 0).into()),
+                    _ => Ok(host::facing(address)?),
+                }
             })
         };
         match local {
@@ -187,10 +190,14 @@ pub(crate) fn resolve(
 }
 
 /// The address to listen at when the user named none: of the same family as `like` for choice.
-fn first_address(offers: &[Info], like: SocketAddr, loopback: bool) -> Option<IpAddr> {
-    let usable = |ip: &IpAddr| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
-    let addresses = offers.iter().filter_map(Info::source_ip).filter(usable);
-    addresses.min_by_key(|ip| (ip.is_ipv4() != like.is_ipv4(), ip.is_loopback() != loopback))
+fn best_address(offers: &[Info], like: SocketAddr, loopback: bool) -> Result<SocketAddr> {
+    let all = host::interfaces()?;
+    let offered =
+        offers.iter().filter_map(|offer| all.iter().find(|it| offer.source_ip() == Some(it.ip)));
+    let best = offered.min_by_key(|it| {
+        (it.ip.is_ipv4() != like.is_ipv4(), it.ip.is_loopback() != loopback, it.scope())
+    });
+    Ok(best.map_or(like, |it| it.scoped(it.ip, like.port())))
 }
 
 /// Where on this host a provider binds.
@@ -215,7 +222,7 @@ impl Site {
         }
         let scheme = Scheme { kind: Kind::Connected, ..self.scheme.clone() };
         let domain = Some(
-            Self { scheme, local: self.local.map(|local| (local.ip(), 0).into()) }
+            Self { scheme, local: self.local.map(|local| host::with_port(local, 0)) }
                 .offer(config)?
                 .domain_name(),
         );

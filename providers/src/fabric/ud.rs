@@ -221,7 +221,9 @@ impl Ud {
         let parts =
             bytes.get(self.receive_prefix..).and_then(<[u8]>::split_first_chunk::<DOOR_LEN>);
         let Some((&[ip @ .., low, high], datagram)) = parts else { return };
-        let from = (Ipv6Addr::from(ip).to_canonical(), u16::from_le_bytes([low, high])).into();
+        // A link-local peer has the scope of our own door.
+        let mut from = host::with_port(self.address, u16::from_le_bytes([low, high]));
+        from.set_ip(Ipv6Addr::from(ip).to_canonical());
         if let Some(pinned) = self.pinned.get_mut(&from) {
             pinned.unanswered = None;
         }

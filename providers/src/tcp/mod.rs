@@ -219,7 +219,7 @@ impl Provider for Tcp {
         socket.bind(&address.into())?;
         let bound = socket.local_addr()?.as_socket().unwrap_or(address);
         self.acceptor.add(&self.poller, socket)?;
-        Ok(Endpoint::new("tcp", host::advertised(bound)?))
+        Ok(Endpoint::new("tcp", bound))
     }
 
     fn connect(&mut self, to: &Endpoint, _now: Time) -> Result<ConnId> {

@@ -70,7 +70,7 @@ impl Carrier for Udp {
 
     fn listen(&mut self, at: &Endpoint) -> Result<Endpoint> {
         let port = self.bind(host::numeric(at)?, Purpose::Listen)?;
-        Ok(Endpoint::new(SCHEME, host::advertised(self.ports[port].socket.bound()?)?))
+        Ok(Endpoint::new(SCHEME, self.ports[port].socket.bound()?))
     }
 
     fn resolve(&mut self, to: &Endpoint) -> Result<Address> {

@@ -54,7 +54,7 @@ impl<'a> Query<'a> {
     fn ask(&self, library: &'static Library, capabilities: u64) -> Result<Vec<Info>, Errno> {
         let hints = self.hints(library, capabilities)?;
         let place = self.source.or(self.destination);
-        let node = place.and_then(|place| CString::new(place.ip().to_string()).ok());
+        let node = place.and_then(|place| CString::new(names::node(place)).ok());
         let service = place.and_then(|place| CString::new(place.port().to_string()).ok());
         let [node, service] =
             [&node, &service].map(|part| part.as_ref().map_or(ptr::null(), |part| part.as_ptr()));
