@@ -87,11 +87,16 @@ impl Transports for Table {
         if role == Role::Listen {
             routes.truncate(1);
         }
+        if let Some(name) = routes.first().and_then(|route| fabric::bypass(&route.endpoint)) {
+            routes.insert(0, route("shm", name, Reach::Host));
+        }
         Ok(routes)
     }
 
     fn advertise(&self, asked: &Endpoint, bound: Endpoint) -> Result<Vec<Endpoint>> {
-        host::advertise(asked, bound)
+        // Clients work a bypass out for themselves.
+        let is_bypass = bound.scheme() == "shm" && fabric::handles(asked.scheme());
+        if is_bypass { Ok(Vec::new()) } else { host::advertise(asked, bound) }
     }
 
     fn open(&self, route: &Route) -> Result<Box<dyn Provider>> {

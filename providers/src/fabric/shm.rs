@@ -5,12 +5,12 @@
 //! name in an address is a symbolic link to that, and a process closes its endpoints together.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Once, PoisonError, Weak};
 use std::{fs, io};
 
-use petasos_na::{Error, ErrorKind, Result};
+use petasos_na::{Error, ErrorKind, Result, provider};
 
-use super::ofi::{Endpoint, Errno};
+use super::ofi::{Endpoint, Errno, Library, Version};
 use super::{explain, random};
 
 const FOLDER: &str = "/dev/shm";
@@ -45,14 +45,10 @@ impl Names {
         name_of(&self.file)
     }
 
-    /// Makes `location`, or a new one if it is empty, lead to this endpoint.
+    /// Makes `location` lead to this endpoint.
     pub fn publish(&mut self, location: &str) -> Result<String> {
-        let location = match location {
-            "" => format!("{:016x}", random()),
-            chosen => chosen.to_owned(),
-        };
-        let link = link_for(&location)?;
-        if look_up(&location).is_ok() {
+        let link = link_for(location)?;
+        if look_up(location).is_ok() {
             let text = format!("ofi+shm://{location} is in use; pick another name");
             return Err(Error::new(ErrorKind::AlreadyExists, text));
         }
@@ -63,7 +59,7 @@ impl Names {
         }
         std::os::unix::fs::symlink(&self.file, &link)?;
         self.links.push(link);
-        Ok(location)
+        Ok(location.to_owned())
     }
 
     /// Keeps `endpoint` open until every other one in this process is done with.
@@ -85,6 +81,35 @@ impl Drop for Names {
         for path in self.links.iter().chain(&file) {
             let _ = fs::remove_file(path);
         }
+    }
+}
+
+/// Whether a sender takes a lock in its peer's memory, which stays taken if it is killed there.
+fn can_hang() -> bool {
+    Library::get().is_ok_and(|library| library.version < Version(2, 0))
+}
+
+/// The `shm://` name at which both sides of `endpoint` meet first, if its provider can hang.
+pub(crate) fn bypass(endpoint: &provider::Endpoint) -> Option<String> {
+    if endpoint.scheme() != "ofi+shm" || !can_hang() {
+        return None;
+    }
+    // Containers that share a network may each have a folder, and so names, of their own.
+    let key = format!("{} {}", rustix::fs::stat(FOLDER).ok()?.st_dev, endpoint.location());
+    Some(format!("ofi.{:.32}", blake3::hash(key.as_bytes()).to_hex()))
+}
+
+/// Says, once, that a peer which has no [`bypass`] can hang this engine.
+pub(super) fn warn_of_hang() {
+    static WARNED: Once = Once::new();
+    if can_hang() {
+        let cure = "use shm://, or upgrade to libfabric 2";
+        WARNED.call_once(|| {
+            petasos_na::log!(
+                warn,
+                "an ofi+shm:// peer that is killed or stopped can hang this engine; {cure}"
+            )
+        });
     }
 }
 

@@ -80,12 +80,17 @@ impl Unconnected {
 
     fn add(&mut self, port: &mut Port, name: &[u8], state: State) -> Result<(ConnId, Hello)> {
         port.check_room()?;
+        let name = &match self.naming {
+            Naming::Ip => names::localize(name, &self.name),
+            _ => name.to_vec(),
+        }[..];
         let (location, addresses) =
             self.locate(name).zip(port.device.addresses.as_mut()).ok_or_else(|| {
                 Error::new(ErrorKind::Unreachable, "that is no address of a running peer")
             })?;
         let peer = addresses.acquire(name).map_err(explain::unreachable)?;
         if matches!(self.naming, Naming::Shm(_)) && self.roll.iter().all(|met| *met.name != *name) {
+            shm::warn_of_hang();
             self.roll.extend(addresses.acquire(name));
         }
         Ok(port.add(Path::Shared(peer), state, port.scheme.at(location)))
