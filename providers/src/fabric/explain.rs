@@ -42,6 +42,15 @@ pub(super) fn unreachable(errno: Errno) -> Error {
     Error::new(ErrorKind::Unreachable, format!("{errno}; {cure}"))
 }
 
+/// The error of a connection whose request arrived and got no answer.
+pub(super) fn no_way_back(scheme: impl Display) -> Error {
+    let text = format!(
+        "the server was reached but did not connect back, as {scheme}:// needs. NAT, a container's \
+         network or a firewall may be between; use tcp:// or {scheme}+msg:// there"
+    );
+    Error::new(ErrorKind::Unreachable, text)
+}
+
 pub(super) fn disconnected(reason: impl Display) -> Error {
     Error::new(ErrorKind::Disconnected, reason)
 }
