@@ -142,7 +142,9 @@ fn facing(table: &Table, server: &Addr) -> Result<Addr> {
     let each = endpoints(server).iter().map(|endpoint| return_endpoint(table, endpoint));
     let (found, failed): (Vec<_>, Vec<_>) = each.partition(Result::is_ok);
     let chosen = if found.is_empty() { failed } else { found };
-    addr_of(chosen.into_iter().collect::<Result<Vec<_>>>()?)
+    let mut chosen = chosen.into_iter().collect::<Result<Vec<_>>>()?;
+    chosen.dedup();
+    addr_of(chosen)
 }
 
 fn read_secret(path: &Path) -> Result<Vec<u8>> {
