@@ -1,6 +1,7 @@
 //! The `petasos` program, run as real processes.
 
 mod commands;
+mod hosts;
 mod input;
 mod lifetime;
 mod perf;
