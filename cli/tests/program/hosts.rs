@@ -212,7 +212,8 @@ fn hosts_with_only_link_local_addresses_meet_whatever_their_interfaces_numbers()
         await_carrier(host, "data0");
     }
     for scheme in schemes() {
-        for host in ["[fe80::72%data0]", "data0", "[::]"] {
+        let wildcard = KERNEL_SCHEMES.contains(&scheme).then_some("[::]");
+        for host in ["[fe80::72%data0]", "data0"].into_iter().chain(wildcard) {
             let server = serve(&far, &format!("{scheme}://{host}:4100"));
             assert_eq!(server.addr, format!("{scheme}://[fe80::72]:4100"));
             ping(&near, &server.addr, 0);

@@ -1,7 +1,7 @@
 //! From an address to one of libfabric's offers.
 
 use std::fmt::{self, Display};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use petasos_na::provider::{Endpoint, Reach, Role, Route};
@@ -164,7 +164,7 @@ pub(crate) fn resolve(
         let local = if role == Role::Listen {
             let is_bare = endpoint.location().starts_with(':') || endpoint.location().is_empty();
             if is_bare || address.ip().is_unspecified() {
-                address = best_address(&offers, address, is_bare && reach == Reach::Stream)?;
+                address.set_ip(best_address(&offers, address, is_bare && reach == Reach::Stream)?);
             }
             let any_port = host::with_port(address, 0);
             let found = finder.offers(config, |query| query.source = Some(any_port));
@@ -190,14 +190,14 @@ pub(crate) fn resolve(
 }
 
 /// The address to listen at when the user named none: of the same family as `like` for choice.
-fn best_address(offers: &[Info], like: SocketAddr, loopback: bool) -> Result<SocketAddr> {
+fn best_address(offers: &[Info], like: SocketAddr, loopback: bool) -> Result<IpAddr> {
     let all = host::interfaces()?;
-    let offered =
-        offers.iter().filter_map(|offer| all.iter().find(|it| offer.source_ip() == Some(it.ip)));
-    let best = offered.min_by_key(|it| {
-        (it.ip.is_ipv4() != like.is_ipv4(), it.ip.is_loopback() != loopback, it.scope())
+    let offered = offers.iter().filter_map(Info::source_ip).filter(|ip| !host::needs_scope(*ip));
+    let best = offered.min_by_key(|ip| {
+        let scope = all.iter().find(|it| it.ip == *ip).map(|it| it.scope());
+        (ip.is_ipv4() != like.is_ipv4(), ip.is_loopback() != loopback, scope)
     });
-    Ok(best.map_or(like, |it| it.scoped(it.ip, like.port())))
+    Ok(best.unwrap_or(like.ip()))
 }
 
 /// Where on this host a provider binds.
