@@ -263,3 +263,9 @@ fn ofi_shm_avoids_a_libfabric_that_can_hang_or_else_warns() {
         assert_eq!(text.contains("upgrade to libfabric 2"), can_hang, "{text}");
     }
 }
+
+#[test]
+fn client_listens_once_where_it_faces_several_of_a_servers_addresses() {
+    let builder = petasos::Engine::builder().listen_facing("tcp://127.0.0.1:7,tcp://127.0.0.2:7");
+    assert_eq!(builder.build().unwrap().addr().split().count(), 1);
+}
