@@ -84,12 +84,13 @@ fn ping(host: &Host, addr: &str, status: i32) -> Ended {
 #[test]
 fn wildcard_passes_over_private_bridges_and_dead_links() {
     let Some([near, far]) = hosts() else { return };
-    // The kernel lists addresses by their interface's age, so the working one must be the youngest.
+    // The kernel lists the oldest interface first and libfabric the youngest, so neither may work.
     add_interface(&far, "docker0", "172.17.0.1/16", true);
     add_interface(&far, "spare0", "10.9.0.2/24", false);
     ip(&far, &["address flush dev wire", "link add data0 link wire up type macvlan"]);
     ip(&far, &["address add 10.0.0.2/24 dev data0"]);
     await_carrier(&far, "data0");
+    add_interface(&far, "virbr0", "192.168.122.1/24", true);
     for scheme in schemes() {
         let server = serve(&far, &format!("{scheme}://0.0.0.0:4100"));
         assert_eq!(server.addr, format!("{scheme}://10.0.0.2:4100"));
