@@ -10,6 +10,8 @@ mod connected;
 mod contexts;
 mod device;
 mod explain;
+#[cfg(test)]
+mod golden;
 mod names;
 mod ofi;
 mod order;

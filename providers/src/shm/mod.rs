@@ -7,6 +7,8 @@
 pub(crate) mod conn;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzz;
+#[cfg(test)]
+mod golden;
 mod loans;
 #[cfg(test)]
 mod model;
