@@ -1,7 +1,6 @@
-//! What the benchmarks share with each other and with tests.
+//! What the benchmarks share.
 
 pub mod cpu;
-pub mod namespaces;
 pub mod process;
 pub mod service;
 pub mod summary;

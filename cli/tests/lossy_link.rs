@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Write, stderr};
 use std::process::{Child, Stdio};
 
-use petasos_bench::namespaces::Host;
+use petasos_namespaces::Host;
 
 const PETASOS: &str = env!("CARGO_BIN_EXE_petasos");
 

@@ -1,7 +1,7 @@
 //! Other users, and other hosts.
 
 use petasos::{ErrorKind, Result};
-use petasos_bench::namespaces::Host;
+use petasos_namespaces::Host;
 use petasos_tests::process::Child;
 use petasos_tests::process::orders::{Order, Setup, Status};
 

@@ -9,8 +9,8 @@ use std::sync::OnceLock;
 use std::{env, fmt};
 
 use petasos_bench::Result;
-use petasos_bench::namespaces::Host;
 use petasos_bench::process::{Cores, Server, output};
+use petasos_namespaces::Host;
 
 use crate::work::{Figures, Work};
 

@@ -6,9 +6,9 @@ mod roles;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use petasos_bench::namespaces::Host;
 use petasos_bench::process::{Server, numbers};
 use petasos_bench::{Result, service};
+use petasos_namespaces::Host;
 
 const SENDERS: u32 = 32;
 const IDLE_PEERS: u32 = 10_000;
