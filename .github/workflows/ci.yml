@@ -14,8 +14,8 @@ jobs:
     timeout-minutes: 90
     container:
       image: rust:1.95-bookworm
-      # The tests make network namespaces, and read other processes' memory.
-      options: --privileged --shm-size 2g
+      # The tests make network namespaces, read other processes' memory, and listen at ::1.
+      options: --privileged --shm-size 2g --sysctl net.ipv6.conf.all.disable_ipv6=0
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2

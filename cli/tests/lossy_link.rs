@@ -1,6 +1,6 @@
 //! `udp://` between two network namespaces, over a link that loses packets.
 
-use std::io::{BufRead, BufReader, Write, stderr};
+use std::io::{BufRead, BufReader};
 use std::process::{Child, Stdio};
 
 use petasos_namespaces::Host;
@@ -16,23 +16,19 @@ impl Drop for Server {
     }
 }
 
-/// Two hosts that lose one packet in twenty, unless this machine cannot make them.
-fn lossy_hosts() -> Option<[Host; 2]> {
-    let hosts = Host::pair().and_then(|hosts| {
-        hosts.iter().try_for_each(|host| host.set_offload(false).and(host.set_loss(5)))?;
-        Ok(hosts)
-    });
-    if let Err(error) = &hosts {
-        assert!(std::env::var_os("CI").is_none(), "CI must have network namespaces: {error}");
-        // The test harness would swallow `eprintln`.
-        let _ = writeln!(stderr(), "left out udp:// under loss, for want of namespaces: {error}");
+/// Two hosts that lose one packet in twenty.
+fn lossy_hosts() -> [Host; 2] {
+    let hosts = Host::pair().unwrap();
+    for host in &hosts {
+        host.set_offload(false).unwrap();
+        host.set_loss(5).unwrap();
     }
-    hosts.ok()
+    hosts
 }
 
 /// Runs `perf pull` and `perf push` with `--verify`, after `prepare` has seen the client's host.
 fn transfers_are_exact(prepare: impl FnOnce(&Host)) {
-    let Some([near, far]) = lossy_hosts() else { return };
+    let [near, far] = lossy_hosts();
     prepare(&near);
     let mut serve = far.command(PETASOS);
     serve.args(["serve", &format!("udp://{}:0", far.ip)]).stdout(Stdio::piped());
@@ -53,11 +49,13 @@ fn transfers_are_exact(prepare: impl FnOnce(&Host)) {
 }
 
 #[test]
+#[ignore = "needs network namespaces and nftables"]
 fn pull_and_push_are_exact_at_five_percent_loss() {
     transfers_are_exact(|_| {});
 }
 
 #[test]
+#[ignore = "needs network namespaces and nftables"]
 fn hosts_with_different_mtus_use_the_smaller() {
     transfers_are_exact(|host| drop(host.run("ip link set wire mtu 1280").unwrap()));
 }

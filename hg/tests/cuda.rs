@@ -1,7 +1,4 @@
-//! Transfers to, from and between GPU buffers. Run it with `--features cuda`, on a host with a GPU.
-
-use std::io::Write;
-use std::path::Path;
+//! Transfers to, from and between GPU buffers. They are built with `--features cuda`.
 
 use petasos::{CudaMemory, Device, Engine, ErrorKind};
 
@@ -9,14 +6,14 @@ use petasos::{CudaMemory, Device, Engine, ErrorKind};
 const LEN: usize = (3 << 20) + 5;
 
 #[test]
+fn missing_gpu_or_driver_is_an_error() {
+    let error = CudaMemory::zeroed(9999, LEN).unwrap_err();
+    assert!(matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::Io), "{error}");
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
 fn bytes_survive_host_to_gpu_to_gpu_to_host() {
-    if !Path::new("/dev/nvidiactl").exists() {
-        let error = CudaMemory::zeroed(0, LEN).unwrap_err();
-        assert!(matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::Io), "{error}");
-        // The harness would hide `eprintln`.
-        let _ = writeln!(std::io::stderr(), "left out: the test on a GPU ({error})");
-        return;
-    }
     let gpu = || Device::new(CudaMemory::zeroed(0, LEN).unwrap());
     let data: Vec<_> = (0..LEN).map(|at| (at % 251) as u8).collect();
     for listen in ["shm://", "tcp://"] {

@@ -79,26 +79,27 @@ fn refusal<T>(result: petasos::Result<T>, kind: ErrorKind, words: &str) -> Error
 }
 
 /// Instantiates the suite for each of the four real progress modes. `$rig` is a function from a
-/// [`Mode`](crate::rig::Mode) to an `Option<Rig>`; `None` leaves the case out, and should say why.
+/// [`Mode`](crate::rig::Mode) to a `Rig`. An attribute before the name, such as `#[ignore]`, goes on
+/// every case.
 #[macro_export]
 macro_rules! conformance {
-    ($name:ident, $rig:expr) => {
+    ($(#[$attribute:meta])* $name:ident, $rig:expr) => {
         mod $name {
             #[allow(unused_imports)]
             use super::*;
-            $crate::conformance_in!(background, ($rig)($crate::rig::Mode::Background));
-            $crate::conformance_in!(spin, ($rig)($crate::rig::Mode::Spin));
-            $crate::conformance_in!(manual, ($rig)($crate::rig::Mode::Manual));
-            $crate::conformance_in!(descriptor, ($rig)($crate::rig::Mode::Descriptor));
+            $crate::conformance_in!($(#[$attribute])* background, ($rig)($crate::rig::Mode::Background));
+            $crate::conformance_in!($(#[$attribute])* spin, ($rig)($crate::rig::Mode::Spin));
+            $crate::conformance_in!($(#[$attribute])* manual, ($rig)($crate::rig::Mode::Manual));
+            $crate::conformance_in!($(#[$attribute])* descriptor, ($rig)($crate::rig::Mode::Descriptor));
         }
     };
 }
 
-/// Instantiates the suite once. `$rig` is an `Option<Rig>`.
+/// Instantiates the suite once. `$rig` is a `Rig`.
 #[macro_export]
 macro_rules! conformance_in {
-    ($name:ident, $rig:expr) => {
-        $crate::conformance_in! { @cases $name, $rig;
+    ($(#[$attribute:meta])* $name:ident, $rig:expr) => {
+        $crate::conformance_in! { @cases [$(#[$attribute])*] $name, $rig;
             atomics {
                 atomics_of_both_sizes_yield_the_old_value
                 remote_and_local_additions_are_all_counted_once
@@ -172,17 +173,23 @@ macro_rules! conformance_in {
             }
         }
     };
-    (@cases $name:ident, $rig:expr; $($module:ident { $($case:ident)* })*) => {
+    (@cases $attributes:tt $name:ident, $rig:expr; $($module:ident { $($case:ident)* })*) => {
         mod $name {
             #[allow(unused_imports)]
             use super::*;
 
             fn run(case: fn(&$crate::rig::Rig)) {
-                let rig: Option<$crate::rig::Rig> = $rig;
-                rig.into_iter().for_each(|rig| $crate::rig::with_watchdog(|| case(&rig)));
+                $crate::rig::with_watchdog(|| case(&$rig));
             }
 
-            $($(#[test] fn $case() { run($crate::conformance::$module::$case); })*)*
+            $($($crate::conformance_in! { @case $attributes $module::$case })*)*
+        }
+    };
+    (@case [$(#[$attribute:meta])*] $module:ident::$case:ident) => {
+        #[test]
+        $(#[$attribute])*
+        fn $case() {
+            run($crate::conformance::$module::$case);
         }
     };
 }

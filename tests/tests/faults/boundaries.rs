@@ -5,7 +5,7 @@ use petasos_namespaces::Host;
 use petasos_tests::process::Child;
 use petasos_tests::process::orders::{Order, Setup, Status};
 
-use crate::stage::{CHILD, NOBODY, Stage, eventually, is_root, leave_out_unless_ci, must, start};
+use crate::stage::{CHILD, NOBODY, Stage, eventually, is_root, must, start};
 
 type Identity = (Option<u32>, Option<u32>);
 
@@ -26,10 +26,9 @@ fn handler_learns_the_callers_user_and_process_only_where_the_kernel_vouches() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn shm_admits_another_user_only_if_told_to() {
-    if !is_root() {
-        return leave_out_unless_ci("only root can start another user's process");
-    }
+    assert!(is_root(), "only root can start another user's process");
     Stage::new("shm://").run(|stage| {
         let child = |user, allow_other_users| {
             let mut setup = Setup { user: Some(user), ..stage.server_setup() };
@@ -57,10 +56,7 @@ fn shm_admits_another_user_only_if_told_to() {
 }
 
 pub fn service_resumes_when_a_partition_heals(stage: Stage) {
-    let hosts = match Host::pair() {
-        Ok(hosts) => hosts,
-        Err(error) => return leave_out_unless_ci(&format!("no network namespaces: {error}")),
-    };
+    let hosts = Host::pair().unwrap();
     let mut stage = stage.impatient();
     stage.listen = format!("{}://{}:0", stage.scheme(), hosts[0].ip);
     let mut server = Child::start(hosts[0].command(CHILD), &stage.server_setup());

@@ -11,9 +11,7 @@ use petasos_tests::rig::with_watchdog;
 
 use crate::stage::{OTHER, Stage, eventually, must, start};
 
-/// `ofi+tcp` would not end where it began: it quarantines what a dead peer was reading. Nor would
-/// `ofi+shm`, where libfabric waits for ever for a lock that a dead peer holds.
-const TRANSPORTS: [&str; 6] = ["tcp", "shm", "udp", "gni+tcp", "gni+shm", "ofi+tcp+msg"];
+const BUILT_IN: &str = "tcp://,shm://,udp://,gni+tcp://,gni+shm://";
 /// What the allocator may keep of memory that has been freed.
 const RESIDENT_SLACK: u64 = 128 << 20;
 
@@ -96,9 +94,18 @@ impl Cluster {
 
 #[test]
 fn survivors_of_kills_stops_and_restarts_end_where_they_began() {
-    let offered = TRANSPORTS.map(|scheme| Stage::new(format!("{scheme}://")));
-    let offered = offered.into_iter().filter(Stage::is_offered).map(|stage| stage.listen);
-    let listen = std::env::var(OTHER).unwrap_or_else(|_| offered.collect::<Vec<_>>().join(","));
+    soak(BUILT_IN);
+}
+
+/// `ofi+tcp` would not end where it began: it quarantines what a dead peer was reading. Nor would
+/// `ofi+shm`, where libfabric waits for ever for a lock that a dead peer holds.
+#[test]
+#[ignore = "needs libfabric"]
+fn survivors_end_where_they_began_with_libfabric_among_their_transports() {
+    soak(&std::env::var(OTHER).unwrap_or_else(|_| format!("{BUILT_IN},ofi+tcp+msg://")));
+}
+
+fn soak(listen: &str) {
     let mut stage = Stage::new(listen);
     let limits = &mut stage.config.limits;
     limits.timeout = Duration::from_millis(setting("PETASOS_SOAK_TIMEOUT_MS", 500));

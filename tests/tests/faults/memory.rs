@@ -9,7 +9,7 @@ use petasos_tests::process::orders::{Order, Setup};
 use petasos_tests::process::service::CHECK;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
-use crate::stage::{NOBODY, Stage, is_root, leave_out, must, start};
+use crate::stage::{NOBODY, Stage, is_root, must, start};
 
 pub fn bulk_falls_back_when_the_peer_is_not_dumpable(stage: Stage) {
     // Root may read any process.
@@ -75,9 +75,6 @@ pub fn memory_mapped_again_at_the_same_address_shows_its_new_bytes(stage: Stage)
 }
 
 pub fn ipv6_address_works_through_text_and_back(mut stage: Stage) {
-    if std::net::UdpSocket::bind("[::1]:0").is_err() {
-        return leave_out("this host has no ::1");
-    }
     stage.listen = format!("{}://[::1]:0", stage.scheme());
     let server = stage.server();
     let text = server.addr.to_string();

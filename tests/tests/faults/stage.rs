@@ -1,12 +1,10 @@
 //! Servers and clients for one transport.
 
-use std::io::Write;
 use std::process::Command;
-use std::sync::LazyLock;
 use std::thread;
 use std::time::Duration;
 
-use petasos::{Config, Engine, FabricReport, Peer, Result};
+use petasos::{Config, Engine, Peer, Result};
 use petasos_tests::process::Child;
 use petasos_tests::process::orders::{Order, Setup, Status};
 use petasos_tests::rig::{PATIENCE, with_watchdog};
@@ -15,8 +13,6 @@ pub const CHILD: &str = env!("CARGO_BIN_EXE_child");
 /// Names one more address to listen at, such as `verbs+rc://192.0.2.1`.
 pub const OTHER: &str = "PETASOS_TEST_LISTEN";
 pub const NOBODY: u32 = 65_534;
-
-static REPORT: LazyLock<Result<FabricReport>> = LazyLock::new(petasos::fabric_report);
 
 #[derive(Clone, Debug)]
 pub struct Stage {
@@ -33,31 +29,9 @@ impl Stage {
         Self { listen: listen.into(), config }
     }
 
-    /// Runs `case`, unless this host lacks the transport.
+    /// Runs `case` under the watchdog.
     pub fn run(self, case: impl FnOnce(Self)) {
-        if self.is_offered() {
-            with_watchdog(|| case(self));
-        }
-    }
-
-    pub fn is_offered(&self) -> bool {
-        let offered = !self.scheme().starts_with("ofi+")
-            || REPORT.as_ref().is_ok_and(|report| {
-                report.providers.iter().any(|provider| provider.scheme == self.scheme())
-            });
-        if !offered {
-            leave_out_unless_ci(&format!("libfabric does not offer {}", self.scheme()));
-        }
-        offered
-    }
-
-    /// The same for a case that stops or kills a peer.
-    pub fn run_with_victims(self, case: impl FnOnce(Self)) {
-        let is_old = || REPORT.as_ref().is_ok_and(|report| report.version.starts_with("1."));
-        if self.scheme() == "ofi+shm" && is_old() {
-            return leave_out("libfabric 1.x waits for ever for a lock that the victim holds");
-        }
-        self.run(case);
+        with_watchdog(|| case(self));
     }
 
     pub fn scheme(&self) -> &str {
@@ -131,18 +105,6 @@ pub fn eventually(mut condition: impl FnMut() -> bool) {
     while !condition() {
         thread::sleep(Duration::from_millis(1));
     }
-}
-
-/// Says what a test that passes did not check. The test harness would swallow `eprintln`.
-pub fn leave_out(why: &str) {
-    let line = format!("{} is left out: {why}\n", thread::current().name().unwrap_or("a test"));
-    let _ = std::io::stderr().write_all(line.as_bytes());
-}
-
-/// The same, for what a CI machine must have.
-pub fn leave_out_unless_ci(why: &str) {
-    assert!(std::env::var_os("CI").is_none(), "{why}");
-    leave_out(why);
 }
 
 pub fn is_root() -> bool {

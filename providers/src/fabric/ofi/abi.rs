@@ -286,7 +286,6 @@ mod tests {
     use std::process::{Command, Output, Stdio};
 
     use super::{CONSTANTS, LAYOUTS};
-    use crate::fabric::tests::left_out;
 
     pub struct Layout {
         pub name: &'static str,
@@ -308,17 +307,14 @@ mod tests {
     }
 
     #[test]
+    #[ignore = "needs libfabric's headers and cc"]
     fn every_size_offset_and_constant_matches_the_headers() {
         // Later headers append to structures that the symbol versions we load keep as they were.
         let same_abi = "_Static_assert(FI_MAJOR_VERSION == 1 && FI_MINOR_VERSION == 17, \"\");";
-        let Some(exact) = [same_abi, ""]
+        let exact = [same_abi, ""]
             .iter()
             .position(|probe| compile(probe).is_ok_and(|output| output.status.success()))
-        else {
-            return left_out(
-                "the check against libfabric's headers (install libfabric-dev and cc)",
-            );
-        };
+            .expect("install libfabric-dev and cc");
         let mut source = String::new();
         let mut assert = |claim| writeln!(source, "_Static_assert({claim}, \"{claim}\");").unwrap();
         for (name, value) in CONSTANTS {

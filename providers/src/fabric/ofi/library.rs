@@ -174,7 +174,7 @@ unsafe fn symbol<F>(handle: *mut c_void, name: &CStr, version: &CStr) -> Option<
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fabric::tests::{alone, has_library};
+    use crate::fabric::tests::alone;
     use crate::testing::Side;
 
     #[test]
@@ -185,6 +185,7 @@ mod tests {
     }
 
     #[test]
+    #[ignore = "needs libfabric"]
     fn loading_and_opening_leave_signal_handlers_and_the_environment_alone() {
         let caught = || {
             let status = std::fs::read_to_string("/proc/self/status").unwrap();
@@ -193,7 +194,7 @@ mod tests {
             u64::from_str_radix(mask.trim(), 16).unwrap() & 0x7fff_ffff
         };
         let before = (caught(), std::env::vars_os().collect::<Vec<_>>());
-        if alone(&[]) && has_library() {
+        if alone(&[]) {
             let _servers = ["ofi+shm://", "ofi+tcp://"].map(Side::server);
             assert_eq!((caught(), std::env::vars_os().collect()), before);
         }

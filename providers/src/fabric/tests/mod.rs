@@ -15,18 +15,6 @@ use crate::testing::*;
 
 const WINDOW: u64 = 2 << 20;
 
-/// Says what a test could not do. In CI nothing may be left out.
-pub(super) fn left_out(what: &str) {
-    use std::io::Write as _;
-    assert!(std::env::var_os("CI").is_none(), "CI must not leave out {what}");
-    // The harness hides what `eprintln!` prints in a test that passes.
-    let _ = writeln!(std::io::stderr(), "left out: {what}");
-}
-
-pub(super) fn has_library() -> bool {
-    Library::get().inspect_err(|error| left_out(&format!("a test of libfabric ({error})"))).is_ok()
-}
-
 /// Runs the calling test again in a process of its own, with `variables`. True only there.
 pub(super) fn alone(variables: &[(&str, &str)]) -> bool {
     const MARK: &str = "PETASOS_TEST_ALONE";
@@ -34,8 +22,8 @@ pub(super) fn alone(variables: &[(&str, &str)]) -> bool {
         return true;
     }
     let mut child = Command::new(std::env::current_exe().unwrap());
-    child.args(["--exact", std::thread::current().name().unwrap()]).env(MARK, "1");
-    let output = child.envs(variables.iter().copied()).output().unwrap();
+    child.args(["--include-ignored", "--exact", std::thread::current().name().unwrap()]);
+    let output = child.env(MARK, "1").envs(variables.iter().copied()).output().unwrap();
     let [said, complained] =
         [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
     assert!(output.status.success() && said.contains("1 passed"), "{said}{complained}");

@@ -9,32 +9,19 @@ const RC: &str = "verbs+rc://";
 const NARROW: &str = "198.51.100.1";
 const WIDE: &str = "198.51.100.2";
 
-/// In CI they run in the guest, where a missing device fails them.
-fn in_guest() -> bool {
-    use std::io::Write as _;
-    let is_there = std::env::var_os("PETASOS_RDMA_GUEST").is_some();
-    if !is_there {
-        let name = std::thread::current().name().unwrap_or_default().to_owned();
-        let _ = writeln!(std::io::stderr(), "left out: {name} (scripts/test-fabrics runs it)");
-    }
-    is_there
-}
-
 #[test]
+#[ignore = "needs Soft-RoCE: scripts/test-fabrics runs it"]
 fn frames_arrive_whole_and_in_order_before_the_close() {
-    if in_guest() {
-        for at in [RC, "verbs+ud://"] {
-            stream_and_close(&mut connected(at).0);
-        }
-        stream_without_a_shared_queue(RC);
+    for at in [RC, "verbs+ud://"] {
+        stream_and_close(&mut connected(at).0);
     }
+    stream_without_a_shared_queue(RC);
 }
 
 #[test]
+#[ignore = "needs Soft-RoCE: scripts/test-fabrics runs it"]
 fn stalled_peers_leave_buffers_for_the_others() {
-    if in_guest() {
-        stalled_peers_starve_no_one(RC);
-    }
+    stalled_peers_starve_no_one(RC);
 }
 
 /// Lends memory of sevens for `access`, proves that the grant works, has `spoil` change something,
@@ -72,33 +59,33 @@ fn refused(
 }
 
 #[test]
+#[ignore = "needs Soft-RoCE: scripts/test-fabrics runs it"]
 fn read_or_write_after_deregistering_fails() {
     // Not even the user can turn the cache on.
-    if in_guest() && alone(&[("FI_MR_CACHE_MAX_COUNT", "1024")]) {
+    if alone(&[("FI_MR_CACHE_MAX_COUNT", "1024")]) {
         refused(Access::RemoteRead, Direction::Pull, |rma, lent, _| rma.deregister(lent));
         refused(Access::RemoteWrite, Direction::Push, |rma, lent, _| rma.deregister(lent));
     }
 }
 
 #[test]
+#[ignore = "needs Soft-RoCE: scripts/test-fabrics runs it"]
 fn memory_allows_only_the_access_that_it_was_lent_for() {
-    if in_guest() {
-        refused(Access::RemoteRead, Direction::Push, |_, _, _| {});
-        refused(Access::RemoteWrite, Direction::Pull, |_, _, _| {});
-    }
+    refused(Access::RemoteRead, Direction::Push, |_, _, _| {});
+    refused(Access::RemoteWrite, Direction::Pull, |_, _, _| {});
 }
 
 #[test]
+#[ignore = "needs Soft-RoCE: scripts/test-fabrics runs it"]
 fn bad_key_or_range_ends_the_connection_once_on_both_sides() {
-    if in_guest() {
-        refused(Access::RemoteRead, Direction::Pull, |_, _, grant| grant.key ^= 0x10_0000);
-        refused(Access::RemoteWrite, Direction::Push, |_, _, grant| grant.address += 1);
-    }
+    refused(Access::RemoteRead, Direction::Pull, |_, _, grant| grant.key ^= 0x10_0000);
+    refused(Access::RemoteWrite, Direction::Push, |_, _, grant| grant.address += 1);
 }
 
 #[test]
+#[ignore = "needs Soft-RoCE: scripts/test-fabrics runs it"]
 fn cache_that_others_turned_on_rules_out_one_sided_access() {
-    if in_guest() && alone(&[]) {
+    if alone(&[]) {
         // SAFETY: this is the function's signature, and it frees nothing that it is given.
         unsafe {
             let library = libc::dlopen(c"libfabric.so.1".as_ptr(), libc::RTLD_NOW);
@@ -111,34 +98,32 @@ fn cache_that_others_turned_on_rules_out_one_sided_access() {
 }
 
 #[test]
+#[ignore = "needs Soft-RoCE: scripts/test-fabrics runs it"]
 fn connection_from_the_wider_mtu_is_refused_with_both_values() {
-    if in_guest() {
-        let (server, address) = Side::server(&format!("{RC}{NARROW}"));
-        let mut sides = [Side::client(&address), server];
-        run(&mut sides, |sides| !sides[0].log.downs.is_empty());
-        let error = &sides[0].log.downs[0].1;
-        assert!(error.to_string().contains("MTU is 4096 but the server's is 1024"), "{error}");
-        assert!(error.kind() == ErrorKind::Fabric && sides[0].log.ups.is_empty());
-    }
+    let (server, address) = Side::server(&format!("{RC}{NARROW}"));
+    let mut sides = [Side::client(&address), server];
+    run(&mut sides, |sides| !sides[0].log.downs.is_empty());
+    let error = &sides[0].log.downs[0].1;
+    assert!(error.to_string().contains("MTU is 4096 but the server's is 1024"), "{error}");
+    assert!(error.kind() == ErrorKind::Fabric && sides[0].log.ups.is_empty());
 }
 
 #[test]
+#[ignore = "needs Soft-RoCE: scripts/test-fabrics runs it"]
 fn other_mismatched_mtus_work_at_the_smaller() {
-    if in_guest() {
-        for at in
-            [format!("{RC}{WIDE}"), format!("verbs+ud://{WIDE}"), format!("verbs+ud://{NARROW}")]
-        {
-            stream_and_close(&mut connected(&at).0);
-            let (mut sides, _) = connected(&at);
-            sides.reverse();
-            stream_and_close(&mut sides);
-        }
+    for at in [format!("{RC}{WIDE}"), format!("verbs+ud://{WIDE}"), format!("verbs+ud://{NARROW}")]
+    {
+        stream_and_close(&mut connected(&at).0);
+        let (mut sides, _) = connected(&at);
+        sides.reverse();
+        stream_and_close(&mut sides);
     }
 }
 
 #[test]
+#[ignore = "needs Soft-RoCE: scripts/test-fabrics runs it"]
 fn two_providers_fit_the_usual_lock_limit_and_a_low_one_is_named() {
-    if in_guest() && alone(&[]) {
+    if alone(&[]) {
         let limit =
             |bytes| setrlimit(Resource::Memlock, Rlimit { current: Some(bytes), maximum: None });
         // Root may lock any amount, so the devices are opened to an ordinary user.
