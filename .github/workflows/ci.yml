@@ -18,6 +18,9 @@ jobs:
       options: --privileged --shm-size 2g --sysctl net.ipv6.conf.all.disable_ipv6=0
     steps:
       - uses: actions/checkout@v4
+        with:
+          # The checks build the release from the history.
+          fetch-depth: 0
       - uses: mamba-org/setup-micromamba@v2
         with:
           micromamba-binary-path: /usr/local/bin/micromamba
