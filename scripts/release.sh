@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Source this from the repository's root. It takes the release that today's code must stay
-# compatible with from the repository's history, builds it, and runs its program against another.
+# compatible with from the repository's history, and builds it.
 release_commit=59c87ac
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 release_source=$target/release-$release_commit
@@ -29,21 +29,3 @@ build_release() {
     --target-dir "$release_source/target" --workspace --bin petasos --bin blobstore --example hello
   "$release_programs/petasos" --version | grep -F "+$release_commit"
 }
-
-# exchange SERVER CLIENT SCHEME SIZES [OPTION...]: the `petasos` program CLIENT makes verified calls,
-# atomics, pulls and pushes to the program SERVER. Both get the options.
-exchange() (
-  local server=$1 client=$2 scheme=$3 sizes=$4 options=("${@:5}") folder pid test
-  folder=$(mktemp -d)
-  "$server" serve "$scheme://" --addr-file "$folder/addr" "${options[@]}" >/dev/null &
-  pid=$!
-  trap 'kill $pid 2>/dev/null || true; rm -rf "$folder"' EXIT
-  for test in "rate --size 8..128KiB" atomic {pull,push}" --size $sizes --memory "{pool,heap}; do
-    # shellcheck disable=SC2086
-    "$client" perf $test "@$folder/addr" --count 2 --verify --json --timeout 2m "${options[@]}" |
-      grep -cF "\"transport\":\"$scheme\"" >/dev/null ||
-      { echo "perf $test failed on $scheme, from $client to $server" >&2; exit 1; }
-  done
-  kill $pid
-  wait $pid
-)
