@@ -1,9 +1,9 @@
 //! The settings of bulk transfer.
 
-use petasos_na::engine::size;
+use petasos_na::size;
 use serde::{Deserialize, Serialize};
 
-use crate::Method;
+use crate::plan::Method;
 
 /// How an engine moves bulk data.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

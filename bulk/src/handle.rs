@@ -1,45 +1,45 @@
 //! Handles: what a peer needs to reach exposed memory, and their encoding.
 
 use std::fmt;
+use std::marker::PhantomData;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
-use petasos_na::engine::{Exposure, Key};
-use petasos_na::{Error, ErrorKind, Result};
+use petasos_na::{Error, ErrorKind, Payload, Result};
 use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use serde::ser::Serializer;
-use smallvec::SmallVec;
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::Bulk;
 use crate::inline::Inline;
-use crate::plan::MemoryKind;
+use crate::key::Key;
+use crate::memory::{MemoryKind, Word};
 
 const VERSION: u8 = 1;
 
 /// What a handle is for. It is checked on decoding, to catch a mix-up early; the owner checks too.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Purpose {
+enum Purpose {
     Read = 1,
     Write = 2,
     Atomics32 = 3,
     Atomics64 = 4,
 }
 
+/// What a peer needs to reach exposed memory, whatever for.
 #[derive(Clone)]
-pub(crate) struct Handle {
-    pub owner: u64,
+pub struct Handle {
+    pub(crate) owner: u64,
     /// Where the owner listens. It is parsed only if it is followed.
-    pub addr: Option<Arc<str>>,
-    pub key: Key,
+    addr: Option<Arc<str>>,
+    pub(crate) key: Key,
     /// Whether the key is already that of a part, and cannot be narrowed again.
     narrowed: bool,
     /// Where this handle's bytes begin in the exposure. With `len`, it does not overflow.
-    pub offset: u64,
-    pub len: u64,
-    pub kind: MemoryKind,
-    pub inline: Inline,
+    pub(crate) offset: u64,
+    pub(crate) len: u64,
+    pub(crate) kind: MemoryKind,
+    pub(crate) inline: Inline,
 }
 
 /// A handle is one string of bytes: this, the address, and then any inline data.
@@ -51,20 +51,39 @@ struct Encoded {
     kind: u8,
     narrowed: u8,
     owner: U64,
-    key: [u8; 36],
+    key: Key,
     offset: U64,
     len: U64,
     addr_len: U16,
 }
 
 impl Handle {
-    pub fn new(bulk: &Bulk, exposure: &Exposure, len: u64, kind: MemoryKind) -> Self {
-        let (owner, addr, key) = (bulk.node.incarnation(), bulk.addr.clone(), exposure.key());
-        Self { owner, addr, key, narrowed: false, offset: 0, len, kind, inline: Inline::None }
+    /// The handle to all that `key` opens, at the engine with this incarnation and address.
+    pub fn new(
+        owner: u64,
+        addr: Option<Arc<str>>,
+        key: Key,
+        kind: MemoryKind,
+        inline: Inline,
+    ) -> Self {
+        Self { owner, addr, key, narrowed: false, offset: 0, len: key.len.get(), kind, inline }
+    }
+
+    /// The incarnation of its owner.
+    #[inline]
+    pub fn owner(&self) -> u64 {
+        self.owner
+    }
+
+    /// Where its owner listens, if it does.
+    #[inline]
+    pub fn addr(&self) -> Option<&str> {
+        self.addr.as_deref()
     }
 
     /// The offset in the exposure and the length of `range`, if it lies inside this handle.
-    pub fn locate(&self, range: impl RangeBounds<u64>) -> Result<(u64, u64)> {
+    #[inline]
+    pub(crate) fn locate(&self, range: impl RangeBounds<u64>) -> Result<(u64, u64)> {
         let start = match range.start_bound() {
             Bound::Included(start) => Some(*start),
             Bound::Excluded(start) => start.checked_add(1),
@@ -88,13 +107,13 @@ impl Handle {
         }
     }
 
-    pub fn slice(&self, range: impl RangeBounds<u64>) -> Result<Self> {
+    fn slice(&self, range: impl RangeBounds<u64>) -> Result<Self> {
         let (offset, len) = self.locate(range)?;
         let key = if self.narrowed { self.key } else { self.key.narrow(offset, len) };
         Ok(Self { key, narrowed: self.narrowed || key != self.key, offset, len, ..self.clone() })
     }
 
-    pub fn serialize<S: Serializer>(&self, purpose: Purpose, to: S) -> Result<S::Ok, S::Error> {
+    fn serialize<S: Serializer>(&self, purpose: Purpose, to: S) -> Result<S::Ok, S::Error> {
         let addr = self.addr.as_deref().unwrap_or_default();
         let encoded = Encoded {
             version: VERSION,
@@ -102,21 +121,18 @@ impl Handle {
             kind: self.kind as u8,
             narrowed: self.narrowed.into(),
             owner: self.owner.into(),
-            key: self.key.to_bytes(),
+            key: self.key,
             offset: self.offset.into(),
             len: self.len.into(),
             addr_len: (addr.len() as u16).into(),
         };
-        let mut bytes = SmallVec::<[u8; 256]>::from_slice(encoded.as_bytes());
+        let mut bytes = Payload::from_slice(encoded.as_bytes());
         bytes.extend_from_slice(addr.as_bytes());
         self.inline.attach(self.offset, self.len, |data| bytes.extend_from_slice(data));
         to.serialize_bytes(&bytes)
     }
 
-    pub fn deserialize<'de, D: Deserializer<'de>>(
-        purpose: Purpose,
-        from: D,
-    ) -> Result<Self, D::Error> {
+    fn deserialize<'de, D: Deserializer<'de>>(purpose: Purpose, from: D) -> Result<Self, D::Error> {
         from.deserialize_bytes(purpose)
     }
 
@@ -141,7 +157,7 @@ impl Handle {
         Ok(Self {
             owner: encoded.owner.get(),
             addr: (!addr.is_empty()).then(|| addr.into()),
-            key: Key::from_bytes(encoded.key),
+            key: encoded.key,
             narrowed: encoded.narrowed != 0,
             offset,
             len,
@@ -179,6 +195,14 @@ impl fmt::Debug for Handle {
     }
 }
 
+/// A handle whose type says what it is for.
+pub trait Typed {
+    /// Gives `handle` this type.
+    fn from_handle(handle: Handle) -> Self;
+    /// The handle without its type.
+    fn as_handle(&self) -> &Handle;
+}
+
 macro_rules! handle {
     ($(#[$doc:meta])* $name:ident, $purpose:expr) => {
         $(#[$doc])*
@@ -186,7 +210,17 @@ macro_rules! handle {
         /// Put it into a call's arguments or reply. Whoever holds it has that access, until the
         /// owner reclaims the memory; from then on every use is an error.
         #[derive(Clone, Debug)]
-        pub struct $name(pub(crate) Handle);
+        pub struct $name(Handle);
+
+        impl Typed for $name {
+            fn from_handle(handle: Handle) -> Self {
+                Self(handle)
+            }
+
+            fn as_handle(&self) -> &Handle {
+                &self.0
+            }
+        }
 
         impl $name {
             /// The number of bytes.
@@ -230,4 +264,45 @@ handle! {
 handle! {
     /// A handle to memory that a peer has exposed for writing: the destination of a push.
     RemoteWrite, Purpose::Write
+}
+
+/// A handle to a peer's `ExposedAtomics`. Put it into a call's arguments or reply.
+#[derive(Clone, Debug)]
+pub struct RemoteAtomics<W>(Handle, PhantomData<fn() -> W>);
+
+impl<W: Word> RemoteAtomics<W> {
+    const PURPOSE: Purpose =
+        if size_of::<W>() == 4 { Purpose::Atomics32 } else { Purpose::Atomics64 };
+
+    /// The number of words.
+    pub fn len(&self) -> u64 {
+        self.0.len / size_of::<W>() as u64
+    }
+
+    /// Whether there are no words.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+}
+
+impl<W> Typed for RemoteAtomics<W> {
+    fn from_handle(handle: Handle) -> Self {
+        Self(handle, PhantomData)
+    }
+
+    fn as_handle(&self) -> &Handle {
+        &self.0
+    }
+}
+
+impl<W: Word> serde::Serialize for RemoteAtomics<W> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.0.serialize(Self::PURPOSE, serializer)
+    }
+}
+
+impl<'de, W: Word> serde::Deserialize<'de> for RemoteAtomics<W> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Handle::deserialize(Self::PURPOSE, deserializer).map(Self::from_handle)
+    }
 }

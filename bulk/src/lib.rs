@@ -1,58 +1,26 @@
-//! Bulk transfer for Petasos: exposed memory and its handles, pools,
-//! atomics, and planning a transfer.
+//! Bulk transfer for Petasos: regions and their keys, handles, pools, the planner, and the transfer
+//! protocol. It knows nothing of calls, sockets or threads.
 //!
 //! Programs use the `petasos` crate. What that re-exports from here is stable; the rest of this
 //! crate's interface may change in any release.
 
-mod atomics;
-mod buffer;
-mod chunks;
+mod access;
 mod config;
-#[cfg(feature = "cuda")]
-mod cuda;
-mod expose;
 mod handle;
-mod held;
+mod ids;
 mod inline;
+mod key;
+pub mod memory;
 mod plan;
 mod pool;
-mod route;
-mod scope;
-mod storage;
-mod transfer;
+pub mod protocol;
+pub mod shares;
 
-use std::sync::Arc;
-
-use petasos_na::engine::Node;
-
-pub use crate::atomics::{ExposedAtomics, RemoteAtomics, RemoteWord, Word};
-pub use crate::buffer::{Readable, Segments, Writable};
-pub use crate::chunks::{Chunk, NextChunk, PullChunks, PushChunks};
+pub use crate::access::{Access, Selection, Summary};
 pub use crate::config::BulkConfig;
-#[cfg(feature = "cuda")]
-pub use crate::cuda::CudaMemory;
-pub use crate::expose::{ExposedRead, ExposedWrite};
-pub use crate::handle::{RemoteRead, RemoteWrite};
-pub use crate::inline::carrying_inline;
+pub use crate::handle::{Handle, RemoteAtomics, RemoteRead, RemoteWrite, Typed};
+pub use crate::ids::{LinkId, OperationId};
+pub use crate::inline::{Inline, Task, carrying_inline, receiving_inline};
+pub use crate::key::Key;
 pub use crate::plan::Method;
-pub use crate::pool::{Pool, PoolBuf};
-pub use crate::route::Route;
-pub use crate::storage::{Device, DeviceMemory, FileRange};
-pub use crate::transfer::Transfer;
-
-/// An engine as this layer uses it.
-#[derive(Debug)]
-pub struct Bulk {
-    node: Arc<Node>,
-    config: BulkConfig,
-    /// The engine's address, as handles carry it.
-    addr: Option<Arc<str>>,
-}
-
-impl Bulk {
-    /// The bulk layer of `node`.
-    pub fn new(node: Arc<Node>, config: BulkConfig) -> Arc<Self> {
-        let addr = (!node.addr().is_empty()).then(|| node.addr().to_string().into());
-        Arc::new(Self { node, config, addr })
-    }
-}
+pub use crate::pool::{Claim, Host, Need, PoolBuf, Stock};

@@ -1,13 +1,14 @@
 //! The planner: from both sides' memory, the link and the size, to a method that is sure to work.
 
-use petasos_na::engine::Way;
 use petasos_na::provider::{Direct, Direction, Fence};
 use petasos_na::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::memory::MemoryKind;
+
 /// How the bytes of a transfer move. The planner picks one, unless it is forced.
 ///
-/// Where a one-sided method meets memory that cannot be registered, or a piece that spans two
+/// Where a one-sided method meets memory that cannot be registered, or a fragment that spans two
 /// segments, that part goes in messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -27,19 +28,14 @@ pub enum Method {
     Staged,
 }
 
-/// Heap and pool memory are both `Host`: only the provider tells them apart.
+/// How a transfer's fragments are to move. One that cannot move that way goes in messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum MemoryKind {
-    Host = 0,
-    File = 1,
-    Device = 2,
-}
-
-impl MemoryKind {
-    /// A kind from a later release is at worst one that its owner has to stage.
-    pub(crate) fn from_code(code: u8) -> Self {
-        [Self::Host, Self::File].get(usize::from(code)).copied().unwrap_or(Self::Device)
-    }
+pub(crate) enum Way {
+    Messages,
+    /// One-sidedly by us, if the fragment has at least this many bytes.
+    Ask(usize),
+    /// One-sidedly by the owner, likewise.
+    Offer(usize),
 }
 
 /// All that a plan depends on, but for the link.
@@ -110,7 +106,7 @@ impl Facts {
         })
     }
 
-    /// Plans, says so in the trace, and puts the method in the engine's terms.
+    /// Plans, says so in the trace, and puts the method in the protocol's terms.
     pub fn way(self, link: Link) -> Result<Way> {
         let (method, reason) = self.plan(link)?;
         self.trace(method, reason);
@@ -122,7 +118,7 @@ impl Facts {
         })
     }
 
-    pub fn trace(self, method: Method, reason: &str) {
+    pub fn trace(self, method: Method, reason: &'static str) {
         let Self { direction, len, local, remote, .. } = self;
         petasos_na::log!(
             debug,

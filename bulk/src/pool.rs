@@ -1,170 +1,290 @@
-//! Buffers of one size, allocated and registered once.
+//! Buffers of one size, allocated and registered once, and who gets the next one.
+//!
+//! Waiters are served by [`Shares`]. Beyond its own buffers a pool lends stand-ins from the heap, in
+//! two cases: for the buffers of a stalled tenant, and when every holder waits for one more.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use petasos_na::engine::{Finish, Node, Outcome, Signal, Size, Work};
+use petasos_na::fork::Birthplace;
 use petasos_na::provider::{Arena, Span};
-use petasos_na::{Error, ErrorKind, Operation, Result};
+use petasos_na::table::Id;
+use petasos_na::{Error, ErrorKind, Result, Size, out_of_memory};
 
-use crate::Bulk;
+use crate::ids::OperationId;
+use crate::shares::{Shares, Stalled, Tenant};
 
 /// Buffers start on cache lines of their own.
 const ALIGNMENT: usize = 64;
-/// The fewest waiters at which those who gave up are looked for.
-const MIN_CROWD: usize = 16;
+/// The most stand-ins that end a deadlock among holders that ask for single buffers.
+const OVERDRAFT: usize = 4;
 
-/// A fixed number of equal buffers, which are the fastest memory for transfers. Clones share them.
-///
-/// A fabric registers the pool once. Over `shm://` a peer maps it and copies from it, and can then
-/// read all of it: use a pool for each group of peers that must not see each other's data.
+/// The engine of a pool. It is never called under the pool's lock.
+pub trait Host: Send + Sync {
+    /// A buffer has come back while some wait. The host should [`serve`](Stock::serve) them.
+    fn buffer_freed(&self, stock: &Stock);
+    /// The pool and all its buffers are gone.
+    fn pool_dropped(&self, arena: &Arena);
+}
+
+/// Who wants a buffer.
+#[derive(Clone, Copy, Debug)]
+pub struct Claim {
+    /// Whom it works for.
+    pub tenant: Tenant,
+    /// The work that will hold it, if that is known. Older work has lower numbers.
+    pub holder: Option<u64>,
+    /// What it is for.
+    pub need: Need,
+}
+
+/// What a holder does with a buffer, which decides whether a deadlock earns it a stand-in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Need {
+    /// Anything. A lone holder may be using the pool to pace itself, so it has to wait.
+    Single,
+    /// The only chunk of a stream, which cannot move without it.
+    FirstChunk,
+    /// Another chunk of a stream. Whoever has the others can give one back.
+    FurtherChunk,
+}
+
+/// The buffers of a pool. Clones share them.
 #[derive(Clone)]
-pub struct Pool(Arc<Shared>);
+pub struct Stock(Arc<Shared>);
 
 struct Shared {
-    node: Arc<Node>,
     arena: Arc<Arena>,
     count: usize,
     size: usize,
-    stock: Mutex<Stock>,
+    max_stand_ins: usize,
+    birthplace: Birthplace,
+    host: Box<dyn Host>,
+    ledger: Mutex<Ledger>,
 }
 
-/// There are never both free buffers and waiters.
-struct Stock {
+struct Ledger {
+    shares: Shares<(OperationId, Claim)>,
     free: Vec<Span>,
-    waiters: VecDeque<Signal>,
-    /// The number of waiters at which those who gave up are next forgotten.
-    crowd: usize,
+    /// How many buffers have ever been lent. The others are in no list.
+    touched: usize,
+    stand_ins: usize,
+    accounts: BTreeMap<u64, Account>,
+    /// How many holders wait for more, and how many buffers they have.
+    blocked: (usize, usize),
+    /// The waiters that a deadlock may earn a stand-in, by holder and then by age.
+    hopeful: BTreeMap<(u64, u64), Claim>,
 }
 
-/// A buffer of a [`Pool`], which it returns to when dropped. It holds whatever its last user left.
+#[derive(Clone, Copy, Default)]
+struct Account {
+    tenant: Tenant,
+    held: usize,
+    waits: usize,
+}
+
+/// A buffer of a pool, which it returns to when dropped. It holds whatever its last user left.
 pub struct PoolBuf {
-    /// `None` once the span is back in the pool.
-    pool: Option<Arc<Shared>>,
-    span: Span,
+    stock: Stock,
+    bytes: Bytes,
     len: usize,
+    holder: Option<u64>,
 }
 
-impl Bulk {
-    /// Makes a pool of `count` buffers of `size` bytes.
-    pub fn pool(&self, count: usize, size: usize) -> Result<Pool> {
-        let what = || format!("cannot make a pool of {count} buffers of {}", Size(size as u64));
-        let stride = size.checked_next_multiple_of(ALIGNMENT);
-        let total = stride.and_then(|stride| stride.checked_mul(count)).filter(|total| *total > 0);
-        let invalid = || {
-            Error::new(ErrorKind::InvalidInput, "it would be empty, or too large").context(what())
+enum Bytes {
+    Own(Span),
+    StandIn(Box<[u8]>),
+}
+
+impl Ledger {
+    fn account(&mut self, holder: Option<u64>, change: impl FnOnce(&mut Account)) {
+        let Some(holder) = holder else { return };
+        let blocked = |it: &Account| if it.waits > 0 { (it.held.min(1), it.held) } else { (0, 0) };
+        let mut entry = match self.accounts.entry(holder) {
+            std::collections::btree_map::Entry::Occupied(entry) => entry,
+            vacant => vacant.insert_entry(Account::default()),
         };
-        let total = total.ok_or_else(invalid)?;
-        let arena =
-            Arc::new(Arena::new(total).map_err(|error| Error::from(error).context(what()))?);
-        let spans =
-            (0..count).rev().filter_map(|index| arena.span().part(index * (total / count), size));
-        let stock =
-            Mutex::new(Stock { free: spans.collect(), waiters: VecDeque::new(), crowd: MIN_CROWD });
-        self.node.add_arena(arena.clone())?;
-        Ok(Pool(Arc::new(Shared { node: self.node.clone(), arena, count, size, stock })))
+        let before = blocked(entry.get());
+        change(entry.get_mut());
+        let after = blocked(entry.get());
+        self.blocked = (self.blocked.0 + after.0 - before.0, self.blocked.1 + after.1 - before.1);
+        if entry.get().held + entry.get().waits == 0 {
+            entry.remove();
+        }
+    }
+
+    fn end_wait(&mut self, operation: OperationId, claim: Claim) {
+        self.account(claim.holder, |account| account.waits -= 1);
+        self.hopeful.remove(&(claim.holder.unwrap_or(0), operation.generation()));
+    }
+
+    /// If no buffer can come back, takes a share beyond `count` for the oldest holder that waits.
+    fn break_deadlock(&mut self, count: usize) -> Option<(OperationId, Claim)> {
+        let in_use = self.shares.in_use();
+        if self.blocked.1 == 0 || self.blocked.1 < in_use {
+            return None;
+        }
+        let singles = self.blocked.0 > 1 && in_use < count + OVERDRAFT;
+        let (&(_, age), claim) = self.hopeful.iter().find(|((holder, _), claim)| {
+            (singles || claim.need == Need::FirstChunk)
+                && !self.shares.is_stalled(claim.tenant)
+                && self.accounts.get(holder).is_some_and(|account| account.held > 0)
+        })?;
+        self.shares.withdraw((claim.tenant, age)).inspect(|_| self.shares.overdraw())
     }
 }
 
-impl Shared {
+impl Stock {
+    /// Makes `count` buffers of `size` bytes. Stand-ins take at most `spare` bytes more, or one buffer.
+    pub fn new(count: usize, size: usize, spare: u64, host: Box<dyn Host>) -> Result<Self> {
+        let what = || format!("cannot make a pool of {count} buffers of {}", Size(size as u64));
+        let stride = size.checked_next_multiple_of(ALIGNMENT);
+        let total = stride.and_then(|stride| stride.checked_mul(count)).filter(|total| *total > 0);
+        let invalid = || Error::new(ErrorKind::InvalidInput, "it would be empty, or too large");
+        let arena = total.ok_or_else(invalid).and_then(|total| Ok(Arena::new(total)?));
+        let arena = Arc::new(arena.map_err(|error| error.context(what()))?);
+        let ledger = Mutex::new(Ledger {
+            shares: Shares::new(count),
+            free: Vec::new(),
+            touched: 0,
+            stand_ins: 0,
+            accounts: BTreeMap::new(),
+            blocked: (0, 0),
+            hopeful: BTreeMap::new(),
+        });
+        let (max_stand_ins, birthplace) = ((spare as usize / size).max(1), Birthplace::here());
+        Ok(Self(Arc::new(Shared { arena, count, size, max_stand_ins, birthplace, host, ledger })))
+    }
+
     /// `None` in a forked child, where another thread may have held the lock.
-    fn stock(&self) -> Option<MutexGuard<'_, Stock>> {
-        (!self.node.is_forked()).then(|| self.stock.lock().unwrap_or_else(PoisonError::into_inner))
+    #[inline]
+    fn ledger(&self) -> Option<MutexGuard<'_, Ledger>> {
+        let lock = || self.0.ledger.lock().unwrap_or_else(PoisonError::into_inner);
+        self.0.birthplace.is_here().then(lock)
+    }
+
+    /// Its memory.
+    pub fn arena(&self) -> &Arc<Arena> {
+        &self.0.arena
+    }
+
+    /// The number of buffers, and the size of each.
+    pub fn shape(&self) -> (usize, usize) {
+        (self.0.count, self.0.size)
+    }
+
+    /// How many of its own buffers are free.
+    pub fn available(&self) -> usize {
+        self.ledger().map_or(0, |ledger| self.0.count - ledger.touched + ledger.free.len())
+    }
+
+    /// How many wait for one.
+    pub fn waiters(&self) -> usize {
+        self.ledger().map_or(0, |ledger| ledger.shares.waiting().len())
+    }
+
+    /// Takes a buffer, if nobody waits and more than `reserve` are free.
+    #[inline]
+    pub fn try_take(&self, claim: Claim, reserve: usize) -> Option<PoolBuf> {
+        let mut ledger = self.ledger()?;
+        let free = ledger.shares.in_use() + reserve < self.0.count && ledger.shares.try_take();
+        free.then(|| self.lend(&mut ledger, claim).ok())?
+    }
+
+    /// Has `operation` wait for a buffer.
+    pub fn wait(&self, operation: OperationId, claim: Claim) {
+        let Some(mut ledger) = self.ledger() else { return };
+        ledger.shares.wait((claim.tenant, operation.generation()), (operation, claim));
+        ledger.account(claim.holder, |account| account.waits += 1);
+        if let Some(holder) = claim.holder.filter(|_| claim.need != Need::FurtherChunk) {
+            ledger.hopeful.insert((holder, operation.generation()), claim);
+        }
+    }
+
+    /// Ends such a wait, if it has not been served.
+    pub fn withdraw(&self, operation: OperationId, tenant: Tenant) {
+        if let Some(mut ledger) = self.ledger()
+            && let Some((_, claim)) = ledger.shares.withdraw((tenant, operation.generation()))
+        {
+            ledger.end_wait(operation, claim);
+        }
+    }
+
+    /// The next waiter that can have a buffer, with that buffer.
+    pub fn serve(&self) -> Option<(OperationId, Result<PoolBuf>)> {
+        let mut ledger = self.ledger()?;
+        let exhausted = ledger.free.is_empty() && ledger.touched == self.0.count;
+        if exhausted && ledger.stand_ins >= self.0.max_stand_ins {
+            return None;
+        }
+        let (operation, claim) =
+            ledger.shares.serve().or_else(|| ledger.break_deadlock(self.0.count))?;
+        ledger.end_wait(operation, claim);
+        Some((operation, self.lend(&mut ledger, claim)))
+    }
+
+    /// Says which tenants have stalled.
+    pub fn set_stalled(&self, stalled: &Stalled) {
+        let Some(mut ledger) = self.ledger() else { return };
+        let accounts = ledger.accounts.values().take_while(|_| !stalled.is_empty());
+        let stuck = accounts.filter(|it| stalled.contains(&it.tenant)).map(|it| it.held).sum();
+        ledger.shares.set_stalled(stalled, stuck);
+    }
+
+    /// The buffer for a share that has just been taken.
+    #[inline]
+    fn lend(&self, ledger: &mut Ledger, claim: Claim) -> Result<PoolBuf> {
+        let Shared { ref arena, count, size, .. } = *self.0;
+        let own = ledger.free.pop().or_else(|| {
+            let index = Some(ledger.touched).filter(|index| *index < count)?;
+            ledger.touched += 1;
+            arena.span().part(index * size.next_multiple_of(ALIGNMENT), size)
+        });
+        let bytes = match own {
+            Some(span) => Bytes::Own(span),
+            None => {
+                let mut bytes = Vec::new();
+                if bytes.try_reserve_exact(size).is_err() {
+                    ledger.shares.give_back();
+                    return Err(out_of_memory(size));
+                }
+                bytes.resize(size, 0);
+                ledger.stand_ins += 1;
+                Bytes::StandIn(bytes.into())
+            }
+        };
+        ledger.account(claim.holder, |it| (it.tenant, it.held) = (claim.tenant, it.held + 1));
+        Ok(PoolBuf { stock: self.clone(), bytes, len: size, holder: claim.holder })
     }
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        self.node.remove_arena(&self.arena);
-    }
-}
-
-impl Pool {
-    /// Takes a buffer, waiting in turn if there is none.
-    pub fn get(&self) -> Operation<PoolBuf> {
-        const WHAT: &str = "no buffer of the pool came free; make the pool larger, or hold fewer";
-        let pool = self.clone();
-        let work = Work::Signalled(WHAT, Box::new(move |signal| pool.serve(signal)));
-        let finish = |outcome| match outcome {
-            Outcome::Item(item) => {
-                item.downcast().map(|buffer| *buffer).map_err(|_| Error::other(WHAT))
-            }
-            _ => Err(Error::other(WHAT)),
-        };
-        self.0.node.clone().operation(work, Finish::Plain(finish))
-    }
-
-    /// Takes a buffer if there is one.
-    pub fn try_get(&self) -> Option<PoolBuf> {
-        let span = self.0.stock()?.free.pop()?;
-        Some(PoolBuf::new(&self.0, span))
-    }
-
-    /// The size of each buffer.
-    pub fn buffer_size(&self) -> usize {
-        self.0.size
-    }
-
-    /// The number of buffers.
-    pub fn count(&self) -> usize {
-        self.0.count
-    }
-
-    /// How many of them are free now.
-    pub fn available(&self) -> usize {
-        self.0.stock().map_or(0, |stock| stock.free.len())
-    }
-
-    fn serve(&self, signal: Signal) {
-        let Some(mut stock) = self.0.stock() else { return };
-        let Some(span) = stock.free.pop() else {
-            stock.waiters.push_back(signal);
-            if stock.waiters.len() >= stock.crowd {
-                self.forget_the_gone(stock);
-            }
-            return;
-        };
-        drop(stock);
-        drop(signal.complete(PoolBuf::new(&self.0, span)));
-    }
-
-    /// Those who gave up must not pile up while the pool stays empty.
-    fn forget_the_gone(&self, stock: MutexGuard<'_, Stock>) {
-        let waiters = stock.waiters.clone();
-        // The engine's lock is never taken under the pool's: releasing it may drop a buffer.
-        drop(stock);
-        let gone = waiters.iter().filter(|signal| !signal.is_awaited());
-        let gone: HashSet<_> = gone.map(Signal::number).collect();
-        if let Some(mut stock) = self.0.stock() {
-            stock.waiters.retain(|signal| !gone.contains(&signal.number()));
-            stock.crowd = MIN_CROWD.max(2 * stock.waiters.len());
-        }
+        self.host.pool_dropped(&self.arena);
     }
 }
 
 impl PoolBuf {
-    fn new(pool: &Arc<Shared>, span: Span) -> Self {
-        Self { pool: Some(pool.clone()), span, len: span.len() }
-    }
-
     /// Makes it `len` bytes long, or as long as the pool's buffers if that is less.
     pub fn set_len(&mut self, len: usize) {
-        self.len = len.min(self.span.len());
+        self.len = len.min(self.stock.0.size);
     }
 }
 
 impl Drop for PoolBuf {
     fn drop(&mut self) {
-        let Some(pool) = self.pool.take() else { return };
-        while let Some(mut stock) = pool.stock() {
-            let Some(waiter) = stock.waiters.pop_front() else { return stock.free.push(self.span) };
-            drop(stock);
-            match waiter.complete(Self::new(&pool, self.span)) {
-                Ok(()) => return,
-                Err(mut unwanted) => unwanted.pool = None,
-            }
+        let Some(mut ledger) = self.stock.ledger() else { return };
+        match self.bytes {
+            Bytes::Own(span) => ledger.free.push(span),
+            Bytes::StandIn(_) => ledger.stand_ins -= 1,
+        }
+        ledger.shares.give_back();
+        ledger.account(self.holder, |account| account.held -= 1);
+        if !ledger.shares.waiting().is_empty() {
+            drop(ledger);
+            self.stock.0.host.buffer_freed(&self.stock);
         }
     }
 }
@@ -172,37 +292,47 @@ impl Drop for PoolBuf {
 impl Deref for PoolBuf {
     type Target = [u8];
 
+    #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: the span is this buffer's alone, and `pool` keeps it mapped. Peers only read.
-        unsafe { &self.span.as_slice()[..self.len] }
+        match &self.bytes {
+            // SAFETY: the span is this buffer's alone, and `stock` keeps it mapped. Peers only read.
+            Bytes::Own(span) => unsafe { &span.as_slice()[..self.len] },
+            Bytes::StandIn(bytes) => &bytes[..self.len],
+        }
     }
 }
 
 impl DerefMut for PoolBuf {
+    #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as in `deref`.
-        unsafe { &mut self.span.as_mut_slice()[..self.len] }
+        match &mut self.bytes {
+            // SAFETY: as in `deref`.
+            Bytes::Own(span) => unsafe { &mut span.as_mut_slice()[..self.len] },
+            Bytes::StandIn(bytes) => &mut bytes[..self.len],
+        }
     }
 }
 
 impl AsRef<[u8]> for PoolBuf {
+    #[inline]
     fn as_ref(&self) -> &[u8] {
         self
     }
 }
 
 impl AsMut<[u8]> for PoolBuf {
+    #[inline]
     fn as_mut(&mut self) -> &mut [u8] {
         self
     }
 }
 
-impl fmt::Debug for Pool {
+impl fmt::Debug for Stock {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Pool")
             .field("count", &self.0.count)
             .field("buffer_size", &self.0.size)
-            .field("queued", &self.0.stock().map_or(0, |stock| stock.waiters.len()))
+            .field("queued", &self.waiters())
             .finish()
     }
 }

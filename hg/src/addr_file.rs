@@ -10,8 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use petasos_na::signal::without_signals;
-
-use crate::{Addr, Error, ErrorKind, Result};
+use petasos_na::{Addr, Error, ErrorKind, Result};
 
 const MAX_SIZE: u64 = 64 << 10;
 /// A shared file system sends no notice of a new file, so a client looks for it, at most this often.

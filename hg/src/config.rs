@@ -3,10 +3,12 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use petasos_na::engine::duration;
+use petasos_bulk::BulkConfig;
+use petasos_na::duration;
+use petasos_providers::TransportConfig;
 use serde::{Deserialize, Serialize};
 
-use crate::{BulkConfig, Limits, TransportConfig};
+use crate::limits::Limits;
 
 /// The settings of an engine, to be read from a file by serde or changed in code.
 ///

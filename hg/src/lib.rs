@@ -38,61 +38,48 @@
 //! What this crate shows follows semantic versioning, wherever it is defined; the crates beneath it
 //! promise nothing more. The texts of errors and logs may change. So may `CudaMemory`, which the
 //! `cuda` feature adds: it converts to and from a type of `cudarc`.
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 pub mod addr_file;
-mod answer;
-mod builder;
 mod bytes;
-mod call;
 mod codec;
 mod config;
-mod dispatch;
+mod counters;
 mod engine;
 mod error;
-mod handlers;
+mod limits;
 mod memory;
-mod peer;
-mod registry;
+mod operation;
+mod reactor;
 mod rpc;
-mod signals;
-mod sim;
-mod stats;
-mod workers;
+mod session;
 
 #[cfg(feature = "cuda")]
-pub use petasos_bulk::CudaMemory;
-pub use petasos_bulk::{
-    BulkConfig, Chunk, Device, DeviceMemory, ExposedAtomics, ExposedRead, ExposedWrite, FileRange,
-    Method, NextChunk, Pool, PoolBuf, PullChunks, PushChunks, Readable, RemoteAtomics, RemoteRead,
-    RemoteWord, RemoteWrite, Segments, Transfer, Word, Writable,
+pub use petasos_bulk::memory::CudaMemory;
+pub use petasos_bulk::memory::{
+    Device, DeviceMemory, FileRange, Readable, Segments, Word, Writable,
 };
-pub use petasos_na::{
-    Addr, Counters, Error, ErrorKind, Limits, Operation, PeerId, PeerInfo, Pending, Result, ToAddr,
-    parse_size,
-};
+pub use petasos_bulk::{BulkConfig, Method, PoolBuf, RemoteAtomics, RemoteRead, RemoteWrite};
+pub use petasos_na::{Addr, Error, ErrorKind, Result, ToAddr, parse_size};
 pub use petasos_providers::sim::{SimFabric, SimFaults};
 pub use petasos_providers::{
     FabricConfig, FabricProvider, FabricReport, GniConfig, ShmConfig, TransportConfig,
     fabric_report,
 };
 
-pub use crate::answer::Responder;
-pub use crate::builder::{Builder, HandlerTask};
 pub use crate::bytes::Bytes;
-pub use crate::call::Call;
 pub use crate::config::Config;
-pub use crate::engine::{Engine, EngineHandle};
+pub use crate::counters::Counters;
+pub use crate::engine::{
+    Builder, Call, Engine, EngineHandle, HandlerTask, Peer, PeerEvent, Responder, RpcStats, Sim,
+    Stats,
+};
 pub use crate::error::CallError;
-pub use crate::peer::{Peer, PeerEvent};
+pub use crate::limits::Limits;
+pub use crate::memory::{
+    Chunk, ExposedAtomics, ExposedRead, ExposedWrite, NextChunk, Pool, PullChunks, PushChunks,
+    RemoteWord, Transfer,
+};
+pub use crate::operation::{Operation, Pending};
 pub use crate::rpc::Rpc;
-pub use crate::sim::Sim;
-pub use crate::stats::{RpcStats, Stats};
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-/// Nothing that these mutexes guard is left half-changed by a panic.
-#[inline]
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+pub use crate::session::{PeerId, PeerInfo};

@@ -102,7 +102,7 @@ pub fn addr_of(endpoints: impl IntoIterator<Item = Endpoint>) -> Result<Addr> {
 
 /// The address of an engine, from what each of its listeners advertises. If that is too much for
 /// one address, each keeps its best.
-pub(crate) fn addr_of_listeners(listeners: Vec<Vec<Endpoint>>) -> Result<Addr> {
+pub fn addr_of_listeners(listeners: Vec<Vec<Endpoint>>) -> Result<Addr> {
     let count = |each: usize| listeners.iter().map(|it| it.len().min(each)).sum::<usize>();
     let each = (1..=MAX_ENDPOINTS).rfind(|each| count(*each) <= MAX_ENDPOINTS).unwrap_or(1);
     addr_of(listeners.into_iter().flat_map(|it| it.into_iter().take(each)))
@@ -117,12 +117,7 @@ pub(crate) fn addr_of_listeners(listeners: Vec<Vec<Endpoint>>) -> Result<Addr> {
 /// Two hosts may also have the same private IP address. They differ in their other addresses at
 /// that port: each list has one that the other lacks. An engine that has only gained or lost
 /// addresses passes, as does one behind NAT, which does not know the address that was used.
-pub(crate) fn confirm(
-    dialed: &Addr,
-    used: &Endpoint,
-    global: &[&Endpoint],
-    claimed: &Addr,
-) -> Result<()> {
+pub fn confirm(dialed: &Addr, used: &Endpoint, global: &[&Endpoint], claimed: &Addr) -> Result<()> {
     let is_disputed = |shared: &Endpoint| {
         let Some((port, _)) = shared.socket() else { return false };
         let at_port = |it: &&Endpoint| it.socket().is_some_and(|(other, _)| other == port);

@@ -1,5 +1,6 @@
 //! Errors: a kind to match on, and a text that explains.
 
+use std::cell::Cell;
 use std::fmt::{self, Display, Write as _};
 use std::io;
 
@@ -83,11 +84,12 @@ kinds! {
 
 /// A failure, with a text that names the operation, the peer and the likely cure.
 ///
-/// It can be serialized, and is the default error type of an RPC.
-#[derive(Clone, PartialEq, Eq)]
+/// It can be serialized, and is the default error type of an RPC. Two are equal if their kinds, texts
+/// and vendor codes are.
+#[derive(Clone)]
 pub struct Error(Box<Inner>);
 
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone)]
 struct Inner {
     kind: ErrorKind,
     message: String,
@@ -156,15 +158,55 @@ impl ErrorExt for Error {
 
     fn mark_as_run(mut self) -> Self {
         self.0.may_have_run = true;
+        // That was said of an operation which the handler started, and not of its own call.
+        if self.0.message.contains(NOT_RUN) {
+            self.0.message = self.0.message.replace(NOT_RUN, " (that one never started)");
+        }
         self
     }
 
     fn with_fate(mut self, may_have_run: bool) -> Self {
-        self.0.may_have_run = may_have_run;
-        self.0.message += if may_have_run { " (it may have run)" } else { " (it did not run)" };
+        self.0.may_have_run = false;
+        self = if may_have_run { self.mark_as_run() } else { self };
+        self.0.message += if may_have_run { " (it may have run)" } else { NOT_RUN };
         self
     }
 }
+
+const NOT_RUN: &str = " (it did not run)";
+
+thread_local! {
+    static FROM_HANDLER: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs `convert`, which encodes or decodes what a handler failed with. That handler ran, so no
+/// [`Error`] in there, however deep, may tell the caller that its call is safe to repeat.
+pub fn as_handler_error<R>(convert: impl FnOnce() -> R) -> R {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            FROM_HANDLER.set(self.0);
+        }
+    }
+    let _restore = Restore(FROM_HANDLER.replace(true));
+    convert()
+}
+
+/// The error for `len` bytes that could not be allocated.
+#[cold]
+pub fn out_of_memory(len: usize) -> Error {
+    let text = format!("cannot allocate {len} bytes; the process or the host is out of memory");
+    Error::new(ErrorKind::Exhausted, text)
+}
+
+impl PartialEq for Error {
+    fn eq(&self, other: &Self) -> bool {
+        (self.kind(), self.vendor_code()) == (other.kind(), other.vendor_code())
+            && self.0.message == other.0.message
+    }
+}
+
+impl Eq for Error {}
 
 /// Makes a peer's text safe for logs and terminals: bounded, with nothing unprintable in it.
 pub fn printable(text: &[u8]) -> String {
@@ -227,7 +269,9 @@ impl From<Error> for io::Error {
 
 impl Serialize for Error {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Inner { kind, message, may_have_run, vendor_code } = &*self.0;
+        let marked = FROM_HANDLER.get().then(|| self.clone().mark_as_run());
+        let Inner { kind, message, may_have_run, vendor_code } =
+            &*marked.as_ref().unwrap_or(self).0;
         (kind_to_code(*kind), may_have_run, vendor_code, message).serialize(serializer)
     }
 }
@@ -237,7 +281,8 @@ impl<'de> Deserialize<'de> for Error {
         let (code, may_have_run, vendor_code, text): (u8, _, _, String) =
             Deserialize::deserialize(deserializer)?;
         let (kind, message) = (kind_from_code(code), printable(text.as_bytes()));
-        Ok(Self(Box::new(Inner { kind, message, may_have_run, vendor_code })))
+        let error = Self(Box::new(Inner { kind, message, may_have_run, vendor_code }));
+        Ok(if FROM_HANDLER.get() { error.mark_as_run() } else { error })
     }
 }
 

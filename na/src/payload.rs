@@ -9,10 +9,13 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Mutex;
 
 use crate::copy;
+use crate::error::{Result, out_of_memory};
 
 /// What a new buffer holds, and the most that a kept one may.
 const FIRST_CAPACITY: usize = 128;
 const KEPT_CAPACITY: usize = 8192;
+/// Up to this many bytes are copied as they come.
+const SHORT: usize = 2048;
 /// How many buffers a thread keeps: enough for a full link's calls and their replies.
 const KEPT: usize = 512;
 
@@ -34,30 +37,38 @@ thread_local! {
 pub struct Payload(Option<Buffer>);
 
 impl Payload {
-    /// A copy of `bytes`, with room for more.
-    #[inline(always)]
-    pub fn from_slice(bytes: &[u8]) -> Self {
-        let mut payload = Self(Some(empty_buffer()));
-        payload.append(bytes);
-        payload
+    /// An empty one that has its buffer.
+    #[inline]
+    pub fn new() -> Self {
+        Self(Some(empty_buffer()))
     }
 
-    /// Adds `bytes`, in a kept buffer if it has to grow.
-    #[inline(always)]
-    pub fn append(&mut self, bytes: &[u8]) {
+    /// A copy of a few bytes, with room for more.
+    #[inline]
+    pub fn from_slice(bytes: &[u8]) -> Self {
+        let mut buffer = empty_buffer();
+        buffer.extend_from_slice(bytes);
+        Self(Some(buffer))
+    }
+
+    /// Adds any number of bytes, in a kept buffer if it has to grow. It fails if memory runs out.
+    #[inline]
+    pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
         // Inlined, an integer's bytes are one store.
         match self.0.as_deref_mut() {
-            Some(buffer) if bytes.len() <= buffer.capacity() - buffer.len() => {
-                copy::append(buffer, bytes);
+            Some(buffer) if bytes.len() <= (buffer.capacity() - buffer.len()).min(SHORT) => {
+                Ok(buffer.extend_from_slice(bytes))
             }
-            _ => self.grow_by(bytes),
+            _ => self.append_long(bytes),
         }
     }
 
     #[cold]
-    fn grow_by(&mut self, bytes: &[u8]) {
-        self.reuse_for(self.len() + bytes.len());
-        copy::append(self, bytes);
+    fn append_long(&mut self, bytes: &[u8]) -> Result<()> {
+        let len = self.len() + bytes.len();
+        self.reuse_for(len);
+        self.try_reserve(bytes.len()).map_err(|_| out_of_memory(len))?;
+        Ok(copy::append(self, bytes))
     }
 
     /// Moves into a kept buffer that holds `len` bytes, if it needs one and there is one.
@@ -137,18 +148,6 @@ fn keep(mut buffer: Buffer) {
 impl From<Vec<u8>> for Payload {
     fn from(bytes: Vec<u8>) -> Self {
         Self(Some(Box::new(bytes)))
-    }
-}
-
-impl Clone for Payload {
-    fn clone(&self) -> Self {
-        Self::from_slice(self)
-    }
-}
-
-impl PartialEq for Payload {
-    fn eq(&self, other: &Self) -> bool {
-        **self == **other
     }
 }
 

@@ -23,13 +23,13 @@ impl Time {
 
     /// The same clock as of the kernel's last tick, at most 10 ms ago.
     #[inline]
-    pub(crate) fn coarse() -> Self {
+    pub fn coarse() -> Self {
         Self::read(ClockId::MonotonicCoarse)
     }
 
     /// False if the coarse clock proves that `time` is still to come.
     #[inline]
-    pub(crate) fn may_have_reached(time: Self) -> bool {
+    pub fn may_have_reached(time: Self) -> bool {
         // A virtual machine's ticks can come late, so this allows for ten of them.
         Self::coarse().plus_nanos(100_000_000) >= time
     }
@@ -40,13 +40,15 @@ impl Time {
         Self(now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64)
     }
 
+    /// The time that many nanoseconds later.
     #[inline]
-    pub(crate) fn plus_nanos(self, nanos: u64) -> Self {
+    pub fn plus_nanos(self, nanos: u64) -> Self {
         Self(self.0.saturating_add(nanos))
     }
 
+    /// The nanoseconds from `earlier` to this time, or 0.
     #[inline]
-    pub(crate) fn nanos_since(self, earlier: Self) -> u64 {
+    pub fn nanos_since(self, earlier: Self) -> u64 {
         self.0.saturating_sub(earlier.0)
     }
 }

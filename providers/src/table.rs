@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use petasos_na::provider::{Endpoint, Provider, Reach, Role, Route, Transports};
-use petasos_na::{Error, ErrorKind, Limits, Result};
+use petasos_na::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::fabric::{self, FabricConfig};
@@ -39,25 +39,12 @@ pub struct Table {
 }
 
 impl Table {
-    /// The table, with these settings.
-    pub fn new(config: TransportConfig) -> Self {
-        Self { config, spinning: false, bulk_window: Limits::default().bulk_window }
+    /// The table, with these settings. Some transports can make use of an engine that is always
+    /// `spinning`, and some size their buffers by its `bulk_window`.
+    pub fn new(config: TransportConfig, spinning: bool, bulk_window: u64) -> Self {
+        Self { config, spinning, bulk_window }
     }
 
-    /// Says whether the engine never sleeps, which some transports can make use of.
-    #[must_use]
-    pub fn spinning(self, spinning: bool) -> Self {
-        Self { spinning, ..self }
-    }
-
-    /// Gives the engine's [`Limits::bulk_window`].
-    #[must_use]
-    pub fn bulk_window(self, bulk_window: u64) -> Self {
-        Self { bulk_window, ..self }
-    }
-}
-
-impl Table {
     /// The routes on the endpoint's own transport.
     fn routes(&self, endpoint: &Endpoint, role: Role) -> Result<Vec<Route>> {
         let over_ip = |scheme, reach| {

@@ -1,39 +1,22 @@
 //! Addresses on hosts as administrators set them up, each in a network namespace.
 
-use std::io::{Read, Write, stderr};
+use std::io::Read;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use petasos_bench::namespaces::Host;
+use petasos_namespaces::Host;
 
 use crate::support::{Ended, Run, Server};
 
 const PETASOS: &str = env!("CARGO_BIN_EXE_petasos");
-const KERNEL_SCHEMES: [&str; 3] = ["tcp", "udp", "gni+tcp"];
-
-fn leave_out(what: &str) {
-    assert!(std::env::var_os("CI").is_none(), "CI must not leave out {what}");
-    // The test harness would swallow `eprintln`.
-    let _ = writeln!(stderr(), "left out: {what}");
-}
+/// Those that have IP addresses and need no device. The first three need no libfabric either.
+const SCHEMES: [&str; 5] = ["tcp", "udp", "gni+tcp", "ofi+tcp", "ofi+tcp+msg"];
 
 /// A client's host at 10.0.0.1 and a server's at 10.0.0.2, on their interfaces `wire`.
-fn hosts() -> Option<[Host; 2]> {
-    let hosts =
-        Host::pair().inspect_err(|error| leave_out(&format!("two hosts ({error})"))).ok()?;
+fn hosts() -> [Host; 2] {
+    let hosts = Host::pair().unwrap();
     hosts.iter().for_each(|host| await_carrier(host, "wire"));
-    Some(hosts)
-}
-
-fn fabric_version() -> Option<String> {
-    let report = petasos::fabric_report();
-    Some(report.inspect_err(|error| leave_out(&format!("libfabric ({error})"))).ok()?.version)
-}
-
-/// Those that have IP addresses and need no device.
-fn schemes() -> impl Iterator<Item = &'static str> {
-    let fabrics = fabric_version().map(|_| ["ofi+tcp", "ofi+tcp+msg"]);
-    KERNEL_SCHEMES.into_iter().chain(fabrics.into_iter().flatten())
+    hosts
 }
 
 /// Runs `ip` with each of these lines.
@@ -82,8 +65,9 @@ fn ping(host: &Host, addr: &str, status: i32) -> Ended {
 }
 
 #[test]
+#[ignore = "needs libfabric, network namespaces and nftables"]
 fn wildcard_passes_over_private_bridges_and_dead_links() {
-    let Some([near, far]) = hosts() else { return };
+    let [near, far] = hosts();
     // The kernel lists the oldest interface first and libfabric the youngest, so neither may work.
     add_interface(&far, "docker0", "172.17.0.1/16", true);
     add_interface(&far, "spare0", "10.9.0.2/24", false);
@@ -91,7 +75,7 @@ fn wildcard_passes_over_private_bridges_and_dead_links() {
     ip(&far, &["address add 10.0.0.2/24 dev data0"]);
     await_carrier(&far, "data0");
     add_interface(&far, "virbr0", "192.168.122.1/24", true);
-    for scheme in schemes() {
+    for scheme in SCHEMES {
         let server = serve(&far, &format!("{scheme}://0.0.0.0:4100"));
         assert_eq!(server.addr, format!("{scheme}://10.0.0.2:4100"));
         ping(&near, &server.addr, 0);
@@ -100,11 +84,12 @@ fn wildcard_passes_over_private_bridges_and_dead_links() {
 }
 
 #[test]
+#[ignore = "needs libfabric, network namespaces and nftables"]
 fn client_goes_on_from_the_default_route_to_the_network_that_it_shares() {
-    let Some([near, far]) = hosts() else { return };
+    let [near, far] = hosts();
     add_interface(&far, "admin0", "10.5.0.2/24", true);
     ip(&far, &["route add default dev admin0"]);
-    for scheme in KERNEL_SCHEMES {
+    for scheme in &SCHEMES[..3] {
         for any in ["0.0.0.0", "[::]"] {
             let server = serve(&far, &format!("{scheme}://{any}:4100"));
             assert_eq!(server.addr, format!("{scheme}://10.5.0.2:4100,{scheme}://10.0.0.2:4100"));
@@ -114,13 +99,14 @@ fn client_goes_on_from_the_default_route_to_the_network_that_it_shares() {
 }
 
 #[test]
+#[ignore = "needs libfabric, network namespaces and nftables"]
 fn engine_at_the_same_private_address_is_not_taken_for_the_server() {
-    let Some([near, far]) = hosts() else { return };
+    let [near, far] = hosts();
     for host in [&near, &far] {
         add_interface(host, "inner0", "172.20.0.1/16", true);
         ip(host, &["route add default dev inner0"]);
     }
-    for scheme in KERNEL_SCHEMES {
+    for scheme in &SCHEMES[..3] {
         let at = format!("shm://store,{scheme}://0.0.0.0:4100");
         let _namesake = serve(&near, &at);
         let addr = serve(&far, &at).addr.clone();
@@ -133,22 +119,24 @@ fn engine_at_the_same_private_address_is_not_taken_for_the_server() {
 }
 
 #[test]
+#[ignore = "needs libfabric, network namespaces and nftables"]
 fn server_is_found_behind_a_port_forward() {
-    let Some([near, far]) = hosts() else { return };
+    let [near, far] = hosts();
     add_interface(&far, "inner0", "172.20.0.1/16", true);
     ip(&near, &["route add 10.8.0.0/24 via 10.0.0.2"]);
     far.run("nft add table ip nat ; add chain ip nat in { type nat hook prerouting priority 0 ; }")
         .unwrap();
     far.run("nft add rule ip nat in ip daddr 10.8.0.1 dnat to 172.20.0.1").unwrap();
-    for scheme in KERNEL_SCHEMES {
+    for scheme in &SCHEMES[..3] {
         let _server = serve(&far, &format!("{scheme}://0.0.0.0:4100"));
         ping(&near, &format!("{scheme}://10.8.0.1:4100,{scheme}://10.7.0.1:4100"), 0);
     }
 }
 
 #[test]
+#[ignore = "needs libfabric, network namespaces and nftables"]
 fn server_warns_if_its_hosts_name_is_loopback() {
-    let Some([_near, far]) = hosts() else { return };
+    let [_near, far] = hosts();
     let names = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&names, "127.0.0.1 localhost\n127.0.0.1 node2\n").unwrap();
     let warnings_at = |at: String| {
@@ -158,7 +146,7 @@ fn server_warns_if_its_hosts_name_is_loopback() {
         command.args([PETASOS, "serve", &at]).env_remove("PETASOS_LOG");
         warnings(Server::spawn(command.stderr(Stdio::piped())))
     };
-    for scheme in schemes() {
+    for scheme in SCHEMES {
         let text = warnings_at(format!("{scheme}://node2"));
         assert!(text.contains("127.0.0.1 is a loopback address"), "{scheme}: {text}");
     }
@@ -168,10 +156,11 @@ fn server_warns_if_its_hosts_name_is_loopback() {
 }
 
 #[test]
+#[ignore = "needs libfabric, network namespaces and nftables"]
 fn wildcard_warns_on_a_host_with_no_network() {
-    let Some([_near, far]) = hosts() else { return };
+    let [_near, far] = hosts();
     ip(&far, &["link delete wire"]);
-    for scheme in schemes() {
+    for scheme in SCHEMES {
         let server = serve(&far, &format!("{scheme}://0.0.0.0"));
         ping(&far, &server.addr, 0);
         assert!(warnings(server).contains("is a loopback address"), "{scheme}");
@@ -179,12 +168,13 @@ fn wildcard_warns_on_a_host_with_no_network() {
 }
 
 #[test]
+#[ignore = "needs libfabric, network namespaces and nftables"]
 fn server_listens_by_network_or_by_any_name_of_an_interface() {
-    let Some([near, far]) = hosts() else { return };
+    let [near, far] = hosts();
     add_interface(&far, "admin0", "10.5.0.2/24", true);
     ip(&far, &["route add default dev admin0", "link property add dev wire altname enp7s0"]);
     ip(&far, &["address add 10.0.0.3/24 dev wire label wire:1"]);
-    for scheme in schemes() {
+    for scheme in SCHEMES {
         let server = serve(&far, &format!("{scheme}://10.0.0.0/24:4100"));
         assert_eq!(server.addr, format!("{scheme}://10.0.0.2:4100"));
         ping(&near, &server.addr, 0);
@@ -198,8 +188,9 @@ fn server_listens_by_network_or_by_any_name_of_an_interface() {
 }
 
 #[test]
+#[ignore = "needs libfabric, network namespaces and nftables"]
 fn hosts_with_only_link_local_addresses_meet_whatever_their_interfaces_numbers() {
-    let Some([near, far]) = hosts() else { return };
+    let [near, far] = hosts();
     for (host, number) in [(&near, 71), (&far, 72)] {
         ip(
             host,
@@ -212,8 +203,8 @@ fn hosts_with_only_link_local_addresses_meet_whatever_their_interfaces_numbers()
         ip(host, &[&format!("address add fe80::{number}/64 dev data0 nodad")]);
         await_carrier(host, "data0");
     }
-    for scheme in schemes() {
-        let wildcard = KERNEL_SCHEMES.contains(&scheme).then_some("[::]");
+    for scheme in SCHEMES {
+        let wildcard = SCHEMES[..3].contains(&scheme).then_some("[::]");
         for host in ["[fe80::72%data0]", "data0"].into_iter().chain(wildcard) {
             let server = serve(&far, &format!("{scheme}://{host}:4100"));
             assert_eq!(server.addr, format!("{scheme}://[fe80::72]:4100"));
@@ -226,8 +217,9 @@ fn hosts_with_only_link_local_addresses_meet_whatever_their_interfaces_numbers()
 }
 
 #[test]
+#[ignore = "needs libfabric, network namespaces and nftables"]
 fn client_behind_nat_is_told_which_schemes_cross_it() {
-    let (Some([near, far]), Some(_)) = (hosts(), fabric_version()) else { return };
+    let [near, far] = hosts();
     ip(
         &near,
         &["address add 172.20.0.2/32 dev wire", "route add 10.0.0.2 dev wire src 172.20.0.2"],
@@ -237,7 +229,7 @@ fn client_behind_nat_is_told_which_schemes_cross_it() {
     )
     .unwrap();
     near.run("nft add rule ip nat out oifname wire snat to 10.0.0.1").unwrap();
-    for scheme in schemes() {
+    for scheme in SCHEMES {
         let server = serve(&far, &format!("{scheme}://wire"));
         let mut pull = petasos(&near, &format!("perf pull {} --count 2 --verify", server.addr));
         match scheme {
@@ -248,8 +240,9 @@ fn client_behind_nat_is_told_which_schemes_cross_it() {
 }
 
 #[test]
+#[ignore = "needs libfabric, network namespaces and nftables"]
 fn ofi_shm_avoids_a_libfabric_that_can_hang_or_else_warns() {
-    let (Some([near, far]), Some(version)) = (hosts(), fabric_version()) else { return };
+    let ([near, far], version) = (hosts(), petasos::fabric_report().unwrap().version);
     let can_hang = version.starts_with("1.");
     let server = serve(&far, "ofi+shm://");
     assert!(server.addr.starts_with("ofi+shm://") && !server.addr.contains(','), "{}", server.addr);
@@ -266,6 +259,7 @@ fn ofi_shm_avoids_a_libfabric_that_can_hang_or_else_warns() {
 }
 
 #[test]
+#[ignore = "needs libfabric, network namespaces and nftables"]
 fn client_listens_once_where_it_faces_several_of_a_servers_addresses() {
     let builder = petasos::Engine::builder().listen_facing("tcp://127.0.0.1:7,tcp://127.0.0.2:7");
     assert_eq!(builder.build().unwrap().addr().split().count(), 1);

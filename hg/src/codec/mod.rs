@@ -9,9 +9,8 @@ use std::marker::PhantomData;
 use bincode::config::{Configuration, Fixint, LittleEndian};
 use bincode::enc::write::Writer;
 use bincode::error::{DecodeError, EncodeError};
-use petasos_na::engine::Payload;
 use petasos_na::provider::printable;
-use petasos_na::{Error, ErrorKind, Result};
+use petasos_na::{Error, ErrorKind, Payload, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -22,10 +21,9 @@ const FORMAT: Configuration<LittleEndian, Fixint> = bincode::config::legacy();
 struct Append<'a>(&'a mut Payload);
 
 impl Writer for Append<'_> {
-    #[inline(always)]
+    #[inline]
     fn write(&mut self, bytes: &[u8]) -> Result<(), EncodeError> {
-        self.0.append(bytes);
-        Ok(())
+        self.0.append(bytes).map_err(|_| EncodeError::UnexpectedEnd)
     }
 }
 
@@ -35,13 +33,16 @@ pub(crate) fn encode<T: Serialize>(value: &T, payload: &mut Payload) -> Result<(
     bincode::serde::encode_into_writer(value, Append(payload), FORMAT).map_err(
         |error| match error {
             EncodeError::Serde(_) => not_positional(),
+            EncodeError::UnexpectedEnd => {
+                Error::new(ErrorKind::Exhausted, "the process is out of memory")
+            }
             error => Error::new(ErrorKind::Encoding, error),
         },
     )
 }
 
 /// Decodes all of `bytes`, which are not trusted.
-#[inline(always)]
+#[inline]
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     let budget = Budget::new(bytes.len());
     let seed = Guarded::new(PhantomData::<T>, &budget);
@@ -109,7 +110,7 @@ mod tests {
     fn format_is_fixed_width_little_endian() {
         let expected = b"\x01\x02\x01\x02\0\0\0\0\0\0\0hi\x02\0\0\0\xff\0";
         assert_eq!(encoded(&(0x0201u16, Some("hi"), Tree::Pair(-1, None)))[..], expected[..]);
-        assert_eq!(encoded(&vec![1u8, 2]), encoded(&crate::Bytes::from(vec![1, 2])));
+        assert_eq!(*encoded(&vec![1u8, 2]), *encoded(&crate::Bytes::from(vec![1, 2])));
     }
 
     #[test]

@@ -21,7 +21,7 @@ pub const LONG: usize = 256 << 10;
 /// # Safety
 ///
 /// As for that function.
-#[inline(always)]
+#[inline]
 pub unsafe fn raw(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
     if x86::is_skewed(from, to, len) {
@@ -44,7 +44,7 @@ pub unsafe fn raw(from: *const u8, to: *mut u8, len: usize) {
 /// # Safety
 ///
 /// As for [`raw`].
-#[inline(always)]
+#[inline]
 pub unsafe fn for_another_core(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
     if len >= x86::PAGE && x86::is_amd() {
@@ -106,7 +106,7 @@ pub fn fill(target: &mut [u8], bytes: &[u8]) {
 }
 
 /// As [`Vec::extend_from_slice`].
-#[inline(always)]
+#[inline]
 pub fn append(buffer: &mut Vec<u8>, bytes: &[u8]) {
     buffer.reserve(bytes.len());
     let len = buffer.len();

@@ -18,7 +18,7 @@ use std::os::fd::BorrowedFd;
 
 pub use self::rma::{Access, Direct, Direction, Fence, Grant, Landing, OpId, Registration, Rma};
 pub use self::transports::{Reach, Role, Route, Transports};
-pub use crate::addr::{Endpoint, addr_of, endpoints};
+pub use crate::addr::{Endpoint, addr_of, addr_of_listeners, confirm, endpoints};
 use crate::error::{Error, Result};
 pub use crate::error::{ErrorExt, printable};
 pub use crate::memory::{Arena, Mapping, Span};

@@ -1,6 +1,6 @@
 //! Finding the frames in a byte stream. Each follows its length, 32 bits little-endian.
 
-use petasos_na::engine::Payload;
+use petasos_na::Payload;
 use petasos_na::provider::{ConnId, PLACED_HEAD, Sink};
 use petasos_na::{Error, ErrorKind, Result, copy};
 

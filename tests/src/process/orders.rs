@@ -184,7 +184,7 @@ impl Actor {
     fn status(&self) -> Status {
         let (counters, service) = (self.engine.stats().counters, &self.service);
         // An idle engine would do this within a heartbeat.
-        petasos_na::engine::Payload::release_kept();
+        petasos_na::Payload::release_kept();
         // SAFETY: it takes no argument, and locks the arenas that it reads.
         let heap = unsafe { libc::mallinfo2() };
         Status {

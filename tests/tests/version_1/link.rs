@@ -16,7 +16,9 @@ fn hello_has_versions_limits_and_the_address() {
     let addr = server.addr().to_string();
     let mut wire = Wire::to(&server);
     let len = addr.len();
-    wire.expect(&format!("01 00 0000 'PTSO' 0100 0100 ?8 ?16 00100004 0001 {len:02x}00 '{addr}'"));
+    let known = format!("01 00 0000 'PTSO' 0100 0100 ?8 ?16 00100004 0001 {len:02x}00 '{addr}'");
+    // The features follow, where version 1 reads no further.
+    wire.expect(&format!("{known} ?8"));
     wire.send(HELLO);
     wire.send("04 00 0000 00000000");
     wire.expect("05 00 0000 00000000");

@@ -1,0 +1,191 @@
+//! What is to be done with a peer's memory: a transfer or an atomic, checked and ready to start.
+
+use std::fmt;
+use std::ops::Range;
+
+use petasos_na::provider::{Direct, Direction};
+use petasos_na::{Error, ErrorKind, Result, Size};
+use smallvec::{SmallVec, smallvec};
+
+use crate::handle::Handle;
+use crate::inline::Task;
+use crate::key::Key;
+use crate::memory::{AtomicOp, Memory};
+use crate::plan::{Facts, Method};
+
+/// One contiguous part of a transfer: its offset on each side, and its length.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Extent {
+    pub local: u64,
+    pub remote: u64,
+    pub len: u64,
+}
+
+/// Which bytes of a handle a transfer moves, and how.
+#[derive(Debug, Default)]
+pub struct Selection {
+    /// Where it begins in the local memory.
+    pub at: u64,
+    /// Ranges of the handle, each with its local offset. By default it moves all of its source.
+    pub ranges: Option<Vec<(Range<u64>, u64)>>,
+    /// The method, if that is not left to the planner.
+    pub method: Option<Method>,
+    /// Whether to compare checksums of both ends.
+    pub checksum: bool,
+}
+
+/// A transfer or an atomic.
+#[derive(Clone, Debug)]
+pub struct Access {
+    /// The incarnation of the engine that the handle is from.
+    pub(crate) owner: u64,
+    pub(crate) key: Key,
+    pub(crate) action: Action,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Action {
+    /// An empty list does nothing; an empty extent only checks the key.
+    Copy {
+        extents: SmallVec<[Extent; 1]>,
+        checksum: bool,
+        facts: Facts,
+    },
+    Atomic {
+        op: AtomicOp,
+        width: u32,
+        offset: u64,
+        operands: [u64; 2],
+    },
+}
+
+/// Displays an access as the start of its error.
+#[derive(Clone, Copy, Debug)]
+pub enum Summary {
+    /// A transfer of this many bytes.
+    Copy(Direction, u64),
+    /// An atomic.
+    Atomic,
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Copy(Direction::Pull, len) => write!(f, "pull of {} from", Size(len)),
+            Self::Copy(Direction::Push, len) => write!(f, "push of {} to", Size(len)),
+            Self::Atomic => f.write_str("atomic at"),
+        }
+    }
+}
+
+impl Access {
+    /// Applies `op`, with its operand and comparand, to the word of `width` bytes at `offset`. The
+    /// owner checks that offset, as it must anyway.
+    pub fn atomic(
+        handle: &Handle,
+        op: AtomicOp,
+        width: u32,
+        offset: u64,
+        operands: [u64; 2],
+    ) -> Self {
+        let action = Action::Atomic { op, width, offset, operands };
+        Self { owner: handle.owner, key: handle.key, action }
+    }
+
+    /// Moves bytes between `handle` and `local`. Each range is checked against both.
+    #[inline]
+    pub fn copy(
+        direction: Direction,
+        handle: &Handle,
+        local: &Memory,
+        part: &Selection,
+    ) -> Result<Self> {
+        let extents = extents(direction, handle, local.size(), part).map_err(|error| {
+            error.context(if direction == Direction::Pull { "pull failed" } else { "push failed" })
+        })?;
+        let len = extents.iter().fold(0, |sum, extent| extent.len.saturating_add(sum));
+        let (local, remote) = (local.kind(), handle.kind);
+        let facts = Facts { direction, len, local, remote, carried: false, forced: part.method };
+        let action = Action::Copy { extents, checksum: part.checksum, facts };
+        Ok(Self { owner: handle.owner, key: handle.key, action })
+    }
+
+    /// Does a pull here and now, if its bytes came with `handle` for `task` and the plan for a link
+    /// with this one-sided access is to use them. Returns whether it did.
+    pub fn pull_inline(
+        &self,
+        handle: &Handle,
+        task: Task,
+        direct: impl FnOnce() -> Option<Direct>,
+        local: &mut Memory,
+    ) -> bool {
+        if let Action::Copy { extents, checksum: false, facts } = &self.action
+            && let Some((bytes, start)) = handle.inline.carried(task)
+            && let facts @ Facts { direction: Direction::Pull, .. } =
+                (Facts { carried: true, ..*facts })
+            && let Ok((Method::Inline, reason)) = facts.plan(direct().ok_or(""))
+        {
+            facts.trace(Method::Inline, reason);
+            for Extent { local: offset, remote, len } in extents {
+                local.write(*offset, &bytes[(remote - start) as usize..][..*len as usize]);
+            }
+            return true;
+        }
+        false
+    }
+
+    /// What to call it in an error.
+    pub fn summary(&self) -> Summary {
+        match self.action {
+            Action::Copy { facts, .. } => Summary::Copy(facts.direction, facts.len),
+            Action::Atomic { .. } => Summary::Atomic,
+        }
+    }
+}
+
+#[inline]
+fn extents(
+    direction: Direction,
+    handle: &Handle,
+    size: u64,
+    part: &Selection,
+) -> Result<SmallVec<[Extent; 1]>> {
+    let extent = |range: Range<u64>, offset: u64| {
+        let (remote, len) = handle.locate(range)?;
+        let local = offset.saturating_add(part.at);
+        if local.checked_add(len).is_none_or(|end| end > size) {
+            let text = format!("{len} bytes at offset {local} do not fit a local buffer of {size}");
+            return Err(Error::new(ErrorKind::OutOfRange, text));
+        }
+        Ok(Extent { local, remote, len })
+    };
+    let Some(ranges) = &part.ranges else {
+        let len =
+            if direction == Direction::Pull { handle.len } else { size.saturating_sub(part.at) };
+        return Ok(smallvec![extent(0..len, 0)?]);
+    };
+    let mut all = SmallVec::new();
+    all.try_reserve_exact(ranges.len())
+        .map_err(|_| petasos_na::out_of_memory(size_of_val(&ranges[..])))?;
+    for (range, offset) in ranges {
+        all.push(extent(range.clone(), *offset)?);
+    }
+    if direction == Direction::Pull {
+        check_disjoint(&mut all)?;
+    }
+    Ok(all)
+}
+
+/// Two reads into the same bytes would race, and leave a mixture. This sorts the extents.
+fn check_disjoint(extents: &mut [Extent]) -> Result<()> {
+    extents.sort_unstable_by_key(|extent| extent.local);
+    let mut end = 0;
+    for &Extent { local, len, .. } in extents.iter().filter(|extent| extent.len > 0) {
+        if local < end {
+            let text = format!("two ranges overlap at offset {local} of the local buffer");
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+        end = local + len;
+    }
+    Ok(())
+}

@@ -1,0 +1,200 @@
+//! Memory that transfers touch: segments of the heap, storage that must be staged, and words.
+
+mod buffer;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod held;
+mod scope;
+mod storage;
+mod words;
+
+use std::any::Any;
+use std::sync::Arc;
+use std::{fmt, io};
+
+use petasos_na::provider::Span;
+use smallvec::SmallVec;
+
+pub use self::buffer::{Readable, Segments, Writable};
+#[cfg(feature = "cuda")]
+pub use self::cuda::CudaMemory;
+pub use self::held::{Frozen, for_reading, for_writing, take_back};
+pub use self::scope::{Borrowed, scope};
+pub use self::storage::{Device, DeviceMemory, FileRange};
+pub use self::words::{AtomicOp, Word, Words};
+
+/// Heap and pool memory are both `Host`: only the provider tells them apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MemoryKind {
+    /// The CPU can address it.
+    Host = 0,
+    /// A range of a file.
+    File = 1,
+    /// Memory that only a driver can copy.
+    Device = 2,
+}
+
+impl MemoryKind {
+    /// A kind from a later release is at worst one that its owner has to stage.
+    pub(crate) fn from_code(code: u8) -> Self {
+        [Self::Host, Self::File].get(usize::from(code)).copied().unwrap_or(Self::Device)
+    }
+}
+
+/// Storage that the CPU cannot address, such as a file. It is called outside the engine's lock.
+pub trait Backing: Send + Sync {
+    /// Fills `into` from `offset`.
+    fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<()>;
+    /// Stores `from` at `offset`.
+    fn write(&self, offset: u64, from: &[u8]) -> io::Result<()>;
+}
+
+type Owner = Arc<dyn Any + Send + Sync>;
+
+/// Memory in the engine's care. Dropping it lets go of whatever owns the bytes.
+pub struct Memory {
+    storage: Storage,
+    len: u64,
+    writable: bool,
+    /// What keeps the bytes alive; or, if they are borrowed, what keeps their scope from ending.
+    owner: Option<Owner>,
+    borrowed: bool,
+}
+
+enum Storage {
+    /// Each segment with its offset in the whole. None is empty.
+    Host(SmallVec<[(u64, Span); 1]>),
+    Staged(Arc<dyn Backing>, MemoryKind),
+    Words(Words),
+}
+
+impl Memory {
+    /// The concatenation of `spans`.
+    ///
+    /// # Safety
+    ///
+    /// While `owner` is shared, the spans stay valid and nothing else writes them. If `writable`,
+    /// they are valid for writing and nothing else reads them either.
+    #[inline]
+    unsafe fn host(spans: &[Span], writable: bool, owner: Owner) -> Box<Self> {
+        let (mut segments, mut len) = (SmallVec::new(), 0);
+        for span in spans.iter().filter(|span| !span.is_empty()) {
+            segments.push((len, *span));
+            len += span.len() as u64;
+        }
+        Self::new(Storage::Host(segments), len, writable, Some(owner))
+    }
+
+    #[inline]
+    fn new(storage: Storage, len: u64, writable: bool, owner: Option<Owner>) -> Box<Self> {
+        Box::new(Self { storage, len, writable, owner, borrowed: false })
+    }
+
+    /// Words that only atomics can reach.
+    pub fn words(words: Words) -> Box<Self> {
+        let len = words.size();
+        Self::new(Storage::Words(words), len, true, None)
+    }
+
+    /// The number of bytes.
+    #[inline]
+    pub fn size(&self) -> u64 {
+        self.len
+    }
+
+    /// What it is made of.
+    #[inline]
+    pub fn kind(&self) -> MemoryKind {
+        if let Storage::Staged(_, kind) = self.storage { kind } else { MemoryKind::Host }
+    }
+
+    /// The storage, if its bytes must be staged.
+    pub(crate) fn backing(&self) -> Option<&Arc<dyn Backing>> {
+        match &self.storage {
+            Storage::Staged(backing, _) => Some(backing),
+            _ => None,
+        }
+    }
+
+    /// Copies `bytes` to `offset` of writable host memory. What does not fit is left out.
+    pub(crate) fn write(&mut self, mut offset: u64, mut bytes: &[u8]) {
+        while let Some(target) = self.run_mut(offset, bytes.len()).filter(|run| !run.is_empty()) {
+            let (now, later) = bytes.split_at(target.len());
+            petasos_na::copy::fill(target, now);
+            (offset, bytes) = (offset + now.len() as u64, later);
+        }
+    }
+
+    /// A copy of the bytes, if they are in host memory.
+    pub(crate) fn copy(&self) -> Option<Arc<[u8]>> {
+        let runs: SmallVec<[_; 1]> = self.runs(0, self.len as usize).collect();
+        match runs[..] {
+            [] => None,
+            [only] => Some(only.into()),
+            ref several => Some(several.concat().into()),
+        }
+    }
+
+    /// Keeps the owner of the bytes alive for ever.
+    pub(crate) fn leak(&self) {
+        std::mem::forget(self.owner.clone());
+    }
+
+    /// The host memory that it takes up. Staged storage takes none, and may be of any length.
+    pub(crate) fn host_len(&self) -> u64 {
+        if self.backing().is_some() { 0 } else { self.len }
+    }
+
+    pub(crate) fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    pub(crate) fn is_borrowed(&self) -> bool {
+        self.borrowed
+    }
+
+    /// The words, if that is what it holds.
+    pub fn as_words(&self) -> Option<&Words> {
+        match &self.storage {
+            Storage::Words(words) => Some(words),
+            _ => None,
+        }
+    }
+
+    /// The segment that holds `offset`, and its part from there on, of at most `limit` bytes.
+    pub(crate) fn locate(&self, offset: u64, limit: usize) -> Option<(Span, Span)> {
+        let Storage::Host(segments) = &self.storage else { return None };
+        let index = segments.partition_point(|(start, _)| *start <= offset).checked_sub(1)?;
+        let (start, segment) = segments[index];
+        let skip = usize::try_from(offset - start).ok().filter(|skip| *skip < segment.len())?;
+        Some((segment, segment.part(skip, limit.min(segment.len() - skip))?))
+    }
+
+    /// The contiguous bytes at `offset`, up to `limit`.
+    pub(crate) fn run(&self, offset: u64, limit: usize) -> Option<&[u8]> {
+        // SAFETY: the promise made to `host` holds while `self` is borrowed.
+        self.locate(offset, limit).map(|(_, span)| unsafe { span.as_slice() })
+    }
+
+    /// The same, to write.
+    pub(crate) fn run_mut(&mut self, offset: u64, limit: usize) -> Option<&mut [u8]> {
+        let (_, span) = self.locate(offset, limit).filter(|_| self.writable)?;
+        // SAFETY: the promise made to `host` for writable memory holds while `self` is borrowed.
+        Some(unsafe { span.as_mut_slice() })
+    }
+
+    /// The contiguous runs that make up a range of host memory.
+    pub(crate) fn runs(&self, mut offset: u64, mut len: usize) -> impl Iterator<Item = &[u8]> {
+        std::iter::from_fn(move || {
+            let run = self.run(offset, len).filter(|run| !run.is_empty())?;
+            (offset, len) = (offset + run.len() as u64, len - run.len());
+            Some(run)
+        })
+    }
+}
+
+impl fmt::Debug for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Memory").field("len", &self.len).finish_non_exhaustive()
+    }
+}

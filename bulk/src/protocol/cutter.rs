@@ -1,0 +1,95 @@
+//! Cutting a transfer into fragments.
+
+use petasos_na::Result;
+use petasos_na::provider::Direct;
+use smallvec::smallvec;
+
+use super::frames::{ListedRange, MAX_DIRECT, MAX_IN_MESSAGES, MAX_LISTED};
+use super::staging::Ranges;
+use crate::access::Extent;
+use crate::memory::Memory;
+use crate::plan::{Facts, Way};
+
+/// How far a transfer has been cut.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Cutter {
+    /// It is planned at the first cut, when the link is known.
+    way: Option<Way>,
+    /// The extent that the next fragment begins in, and how much of that is already cut off.
+    extent: usize,
+    done: u64,
+}
+
+/// One fragment of a transfer.
+pub(super) struct Cut {
+    pub way: Way,
+    pub len: usize,
+    pub local: Ranges,
+    /// Where it lies in the owner's memory: at this offset, or else in the ranges of `list`.
+    pub remote: u64,
+    pub list: Vec<ListedRange>,
+}
+
+impl Cutter {
+    pub fn has_more(&self, extents: &[Extent]) -> bool {
+        self.extent < extents.len()
+    }
+
+    /// The next fragment, if there is one. With `lists`, short extents share a fragment, so that
+    /// their number costs no round trips. It fails if an impossible method is forced.
+    pub fn cut(
+        &mut self,
+        extents: &[Extent],
+        facts: Facts,
+        memory: &Memory,
+        direct: Result<Direct, &'static str>,
+        lists: bool,
+    ) -> Result<Option<Cut>> {
+        let way = self.way.map_or_else(|| facts.way(direct), Ok)?;
+        self.way = Some(way);
+        let Some(whole) = extents.get(self.extent) else { return Ok(None) };
+        let (local, remote, left) =
+            (whole.local + self.done, whole.remote + self.done, whole.len - self.done);
+        let limit = usize::try_from(left).unwrap_or(usize::MAX);
+        let (way, len) = if let (Way::Ask(threshold) | Way::Offer(threshold), Ok(direct)) =
+            (way, direct)
+            && let Some((_, run)) = memory.locate(local, limit.min(MAX_DIRECT.min(direct.max_len)))
+            && run.len() >= threshold.max(1)
+        {
+            (way, run.len())
+        } else if lists
+            && self.done == 0
+            && let Some(cut) = self.list(extents, way)
+        {
+            return Ok(Some(cut));
+        } else {
+            (Way::Messages, limit.min(MAX_IN_MESSAGES))
+        };
+        let ended = len as u64 == left;
+        (self.extent, self.done) =
+            if ended { (self.extent + 1, 0) } else { (self.extent, self.done + len as u64) };
+        Ok(Some(Cut { way, len, local: smallvec![(local, len)], remote, list: Vec::new() }))
+    }
+
+    /// The next extents as one fragment, if several fit that are too short for the planned `way`.
+    fn list(&mut self, extents: &[Extent], way: Way) -> Option<Cut> {
+        let short = if let Way::Ask(threshold) | Way::Offer(threshold) = way {
+            threshold as u64
+        } else {
+            u64::MAX
+        };
+        let (rest, mut len) = (&extents[self.extent..], 0);
+        let fitting = rest.iter().take(MAX_LISTED.0).take_while(|extent| {
+            let fits = extent.len < short && extent.len <= (MAX_LISTED.1 - len) as u64;
+            len += if fits { extent.len as usize } else { 0 };
+            fits
+        });
+        let listed = &rest[..Some(fitting.count()).filter(|count| *count > 1)?];
+        self.extent += listed.len();
+        let local = listed.iter().map(|it| (it.local, it.len as usize)).collect();
+        let list = listed
+            .iter()
+            .map(|it| ListedRange { offset: it.remote.into(), len: (it.len as u32).into() });
+        Some(Cut { way: Way::Messages, len, local, remote: 0, list: list.collect() })
+    }
+}

@@ -1,0 +1,58 @@
+//! What the transfer protocol needs from the engine, and what it tells it.
+
+use petasos_na::Error;
+use petasos_na::provider::{ConnId, Direct, Rma};
+
+use super::frames::Side;
+use crate::ids::{LinkId, OperationId};
+use crate::memory::Memory;
+
+/// The engine's providers, by number.
+pub trait Endpoints {
+    /// How many there are.
+    fn count(&self) -> usize;
+    /// The one-sided access of one of them, unless it has none or has been dropped.
+    fn rma(&mut self, endpoint: usize) -> Option<&mut dyn Rma>;
+}
+
+/// A link that is up, as its transfers see it.
+#[derive(Clone, Copy, Debug)]
+pub struct Path {
+    /// Its name.
+    pub link: LinkId,
+    /// The number of its provider.
+    pub endpoint: usize,
+    /// That provider's name for it.
+    pub conn: ConnId,
+    /// That provider's one-sided access.
+    pub direct: Option<Direct>,
+    /// The incarnation of the engine at its far end.
+    pub incarnation: u64,
+    /// Whether both ends know fragments that are lists of ranges.
+    pub lists: bool,
+}
+
+/// Names one side of a fragment.
+#[derive(Clone, Copy, Debug)]
+pub struct FragmentId {
+    /// The link to hand it back to.
+    pub link: LinkId,
+    pub(super) side: Side,
+    pub(super) slot: u16,
+}
+
+/// Something that the engine must act on.
+#[derive(Debug)]
+pub enum Event {
+    /// Nothing touches a retired region any more. Its memory is the result of this operation, if
+    /// any: a reclaim, or a transfer that succeeded.
+    Released(Option<OperationId>, Box<Memory>),
+    /// A retired region is quarantined for good, and this operation will never get it.
+    Stranded(Option<OperationId>),
+    /// An atomic found this value.
+    Value(OperationId, u64),
+    /// A transfer or an atomic failed. The flag says whether it may have taken effect.
+    Failed(OperationId, Error, bool),
+    /// A fragment's region was retired: call [`Transfers::interrupt`](super::Transfers::interrupt).
+    Interrupt(FragmentId),
+}

@@ -1,0 +1,165 @@
+//! What the transfers of all of a reactor's links share.
+
+use std::fmt;
+use std::sync::Arc;
+
+use petasos_na::log;
+use petasos_na::provider::{Arena, Direct, Fence, OpId};
+use petasos_na::table::Table;
+
+use super::events::{Endpoints, Event, FragmentId};
+use super::regions::{Permission, Pin, RegionId, Regions};
+use super::staging::{Staging, StagingJob};
+use crate::ids::OperationId;
+use crate::key::Key;
+use crate::memory::Memory;
+
+/// What transfers have done, and what they hold now. `petasos::Counters` explains each.
+#[derive(Clone, Copy, Debug, Default)]
+#[expect(missing_docs)]
+pub struct Traffic {
+    pub bytes_received: u64,
+    pub bytes_sent: u64,
+    pub bytes_direct: u64,
+    pub fallbacks: u64,
+    pub stale_completions: u64,
+    pub fragments: u64,
+    pub regions: u64,
+    pub quarantined_bytes: u64,
+}
+
+/// Regions, staging buffers, and the one-sided operations that providers are doing.
+pub struct Resources {
+    pub(super) regions: Regions,
+    pub(super) staging: Staging,
+    /// Each pins its memory by itself, since it may outlast its fragment and its link.
+    pub(super) in_flight: Table<OpId, (FragmentId, Pin)>,
+    pub(super) jobs: Vec<StagingJob>,
+    pub(super) traffic: Traffic,
+    /// How many bytes one link may have in messages.
+    pub(super) window: u64,
+    max_quarantine: u64,
+}
+
+impl Resources {
+    /// Empty resources, with these limits.
+    ///
+    /// # Safety
+    ///
+    /// Providers reach the regions by pointer, so what this and its
+    /// [`Transfers`](super::Transfers) are told of them must be true:
+    ///
+    /// - An endpoint's number always means the same provider, and a [`Path`](super::Path) describes
+    ///   the provider and connection that it is used with.
+    /// - [`completed`](Self::completed) repeats a provider's report, and a link's transfers are
+    ///   closed only after its connection.
+    /// - The providers are dropped before [`close`](Self::close), and before this is.
+    /// - An arena is removed only once no region lies in it.
+    pub unsafe fn new(window: u64, max_quarantine: u64) -> Self {
+        let (regions, staging, in_flight, jobs, traffic) = Default::default();
+        Self { regions, staging, in_flight, jobs, traffic, window, max_quarantine }
+    }
+
+    /// Exposes `memory` to whoever is given the key, which has this random secret.
+    pub fn expose(
+        &mut self,
+        memory: Box<Memory>,
+        to: Permission,
+        secret: [u8; 16],
+    ) -> (RegionId, Key) {
+        self.regions.expose(memory, to, secret)
+    }
+
+    /// Shuts peers out of exposed memory. An [`Event::Released`] follows once nothing touches it.
+    pub fn retire(&mut self, region: RegionId, heir: Option<OperationId>) {
+        self.regions.retire(region, heir);
+    }
+
+    /// The bytes of a region that has not been released.
+    pub fn size_of(&self, region: RegionId) -> u64 {
+        self.regions.get(region).map_or(0, Memory::size)
+    }
+
+    /// Makes a pool's memory known, so that it is registered once and can be shared.
+    pub fn add_arena(&mut self, arena: Arc<Arena>) {
+        self.regions.add_arena(arena);
+    }
+
+    /// Forgets a pool, none of whose memory is in use.
+    pub fn remove_arena(&mut self, arena: &Arena, endpoints: &mut impl Endpoints) {
+        self.regions.remove_arena(arena, endpoints);
+    }
+
+    /// Whether [`next_event`](Self::next_event) has anything to do.
+    #[inline]
+    pub fn has_events(&self) -> bool {
+        self.regions.has_events()
+    }
+
+    /// Ends grants and registrations that are due, up to the next thing for the engine to act on.
+    /// Take them all before a connection is closed.
+    pub fn next_event(&mut self, endpoints: &mut impl Endpoints) -> Option<Event> {
+        self.regions.next_event(endpoints)
+    }
+
+    /// The copies to run outside the lock. Each then goes to its link's
+    /// [`staged`](super::Transfers::staged), or else to [`discard`](Self::discard).
+    #[inline]
+    pub fn jobs(&mut self) -> &mut Vec<StagingJob> {
+        &mut self.jobs
+    }
+
+    /// Ends a copy whose link has.
+    pub fn discard(&mut self, job: StagingJob) {
+        drop(job.backing);
+        self.staging.give_back(job.stage, job.fragment.side);
+        self.regions.unpin(job.pin);
+    }
+
+    /// The fragment that a provider's completion is for, unless its id is stale, repeated or unknown.
+    pub fn completed(&mut self, op: OpId) -> Option<FragmentId> {
+        let Some((fragment, pin)) = self.in_flight.remove(op) else {
+            self.traffic.stale_completions += 1;
+            log!(debug, ?op, "dropped a stale, repeated or unknown completion");
+            return None;
+        };
+        self.regions.unpin(pin);
+        Some(fragment)
+    }
+
+    /// Lets go of what the providers were doing, and of the copies that have not begun.
+    pub fn close(&mut self) {
+        self.in_flight.ids().into_iter().for_each(|op| _ = self.completed(op));
+        std::mem::take(&mut self.jobs).into_iter().for_each(|job| self.discard(job));
+    }
+
+    /// The counts as they stand.
+    pub fn traffic(&self) -> Traffic {
+        let (regions, quarantined_bytes) = (self.regions.len() as u64, self.regions.quarantined());
+        Traffic { regions, quarantined_bytes, ..self.traffic }
+    }
+
+    /// The one-sided access that `memory` may have of a link's, or why it has none.
+    pub(super) fn direct_access(
+        &self,
+        direct: Option<Direct>,
+        memory: &Memory,
+    ) -> Result<Direct, &'static str> {
+        let direct = direct.ok_or("this transport has no one-sided access")?;
+        if self.regions.quarantined() > self.max_quarantine {
+            Err(
+                "one-sided access is suspended while more than limits.max_quarantine is quarantined",
+            )
+        } else if direct.fence == Fence::None && memory.is_borrowed() {
+            Err("this transport could not be made to let go of borrowed memory")
+        } else {
+            Ok(direct)
+        }
+    }
+}
+
+impl fmt::Debug for Resources {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Resources").field(&self.traffic()).finish()
+    }
+}

@@ -1,0 +1,236 @@
+//! The methods of an engine.
+
+use std::fmt;
+use std::future::{Future, IntoFuture};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use petasos_bulk::memory::{Borrowed, Readable, Word, Writable};
+use petasos_bulk::{RemoteRead, RemoteWrite};
+use petasos_na::provider::Role;
+use petasos_na::{Addr, Result, ToAddr};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::domain::Domain;
+use super::registry::{Entry, Handler};
+use super::{Call, Peer, PeerEvent, Responder, Stats, handlers, signals};
+use crate::memory::{ExposedAtomics, ExposedRead, ExposedWrite, Pool, with_exposed};
+use crate::operation::{Operation, Work, nothing};
+use crate::reactor::wait;
+use crate::rpc::Rpc;
+
+/// A reference to an [`Engine`](crate::Engine) that does not keep it running. Clone it into handlers
+/// and threads.
+#[derive(Clone)]
+pub struct EngineHandle(pub(super) Arc<Domain>);
+
+/// Its peers, its progress and its end.
+impl EngineHandle {
+    /// Where it listens: give this to clients. It is empty if it does not listen.
+    pub fn addr(&self) -> &Addr {
+        &self.0.anchor.settings.addr
+    }
+
+    /// The peer at `addr`, which is connected on first use and again after its link has ended.
+    ///
+    /// This may block to look up a host name or to open a fabric. The engine's own address is
+    /// reached without the network.
+    pub fn peer(&self, addr: impl ToAddr) -> Result<Peer> {
+        self.0.anchor.dial(&addr.to_addr()?, Role::Connect).map(Peer::new)
+    }
+
+    /// This engine as its own peer, whether or not it listens.
+    pub fn local_peer(&self) -> Result<Peer> {
+        self.0.anchor.dial_self().map(Peer::new)
+    }
+
+    /// Has `observer` told of each link that comes up or ends from now on. It runs in the progress
+    /// loop, and must not block.
+    pub fn on_peer_event(
+        &self,
+        observer: impl Fn(PeerEvent) + Send + Sync + 'static,
+    ) -> Result<()> {
+        let observer = Arc::new(observer);
+        self.0.attached(|attached| {
+            attached.observers.push(observer.clone());
+            Ok(())
+        })
+    }
+
+    /// Runs a future to its end on this thread, and drives the engine while it waits.
+    pub fn block_on<F: IntoFuture>(&self, future: F) -> Result<F::Output> {
+        wait::block_on(&self.0.anchor, std::pin::pin!(future.into_future()))
+    }
+
+    /// Drives the engine until something has happened or `timeout` has passed, and returns which.
+    /// With a zero timeout it runs one round. Once the engine has closed it fails with `ShutDown`.
+    pub fn progress(&self, timeout: Duration) -> Result<bool> {
+        wait::progress(&self.0.anchor, timeout)
+    }
+
+    /// A descriptor for your own event loop, of an engine without a background thread. Whenever it
+    /// is readable, call [`progress`](Self::progress) with a zero timeout until that returns false.
+    pub fn descriptor(&self) -> Result<OwnedFd> {
+        self.0.anchor.descriptor()
+    }
+
+    /// Sends what has been started. Of several operations started in a row, only the first leaves
+    /// at once; the rest leave together, at the next wait or within about a millisecond.
+    pub fn flush(&self) {
+        self.0.anchor.flush();
+    }
+
+    /// Lets `duration` pass on the engine's clock.
+    pub fn sleep(&self, duration: Duration) -> Operation<()> {
+        self.wait_until(Work::Sleep(duration))
+    }
+
+    /// Begins to shut down, and returns at once, so a handler may call it too.
+    ///
+    /// New calls are refused. Those already accepted have `grace` to finish; then they are
+    /// cancelled, and the engine closes. Calling this again can only shorten the grace period.
+    pub fn shutdown(&self, grace: Duration) {
+        self.0.shut_down(grace);
+    }
+
+    /// Ends when the engine has closed, and has no timeout unless given one. A daemon's main
+    /// thread waits for this.
+    pub fn closed(&self) -> Operation<()> {
+        self.wait_until(Work::UntilClosed).detach()
+    }
+
+    /// A snapshot of its statistics.
+    pub fn stats(&self) -> Stats {
+        let rpcs = self.0.attached(|attached| Ok(attached.registry.stats())).unwrap_or_default();
+        Stats {
+            counters: self.0.anchor.peek().map(|it| it.state.counters()).unwrap_or_default(),
+            rpcs,
+        }
+    }
+
+    /// Has SIGINT or SIGTERM begin a [`shutdown`](Self::shutdown) with this grace period, and a
+    /// second one end the grace period. Once the engine has closed, they end the process again.
+    pub fn shutdown_on_signals(&self, grace: Duration) -> Result<()> {
+        signals::watch(&self.0, grace)
+    }
+
+    pub(super) fn wait_until(&self, work: Work) -> Operation<()> {
+        Operation::new(&self.0.anchor, work, nothing)
+    }
+}
+
+/// Its handlers.
+impl EngineHandle {
+    /// Serves `rpc` with an async handler, which is cloned for each call.
+    ///
+    /// It runs in the progress loop, unless the engine has a [spawner](crate::Builder::spawner), so
+    /// it must not block or compute for long. A panic fails that call alone.
+    ///
+    /// ```
+    /// # use std::sync::{Arc, atomic::{AtomicU64, Ordering}};
+    /// const ADD: petasos::Rpc<u64, u64> = petasos::Rpc::new("counter.add");
+    /// # let engine = petasos::Engine::new()?;
+    /// let total = Arc::new(AtomicU64::new(0));
+    /// engine.register(ADD, async move |_call, amount| Ok(total.fetch_add(amount, Ordering::Relaxed)))?;
+    /// # Ok::<(), petasos::Error>(())
+    /// ```
+    pub fn register<A, R, E, F, Fut>(&self, rpc: Rpc<A, R, E>, handler: F) -> Result<()>
+    where
+        A: DeserializeOwned + 'static,
+        R: Serialize + 'static,
+        E: Serialize + 'static,
+        F: FnOnce(Call, A) -> Fut + Clone + Send + 'static,
+        Fut: Future<Output = Result<R, E>> + Send + 'static,
+    {
+        self.add(rpc, handlers::asynchronous(handler))
+    }
+
+    /// Serves `rpc` with a handler that may block. It runs on one of the engine's
+    /// [`workers`](crate::Config::workers); a call that waits for one until it could no
+    /// longer end in time never starts.
+    pub fn register_blocking<A, R, E, F>(&self, rpc: Rpc<A, R, E>, handler: F) -> Result<()>
+    where
+        A: DeserializeOwned + 'static,
+        R: Serialize + 'static,
+        E: Serialize + 'static,
+        F: Fn(Call, A) -> Result<R, E> + Send + Sync + 'static,
+    {
+        self.0.attached(|_| self.0.anchor.workers.start())?;
+        self.add(rpc, handlers::blocking(handler))
+    }
+
+    /// Serves `rpc` with a handler that hands the reply to a [`Responder`], now or later. It runs in
+    /// the progress loop, and must not block.
+    pub fn register_deferred<A, R, E, F>(&self, rpc: Rpc<A, R, E>, handler: F) -> Result<()>
+    where
+        A: DeserializeOwned + 'static,
+        R: Serialize + 'static,
+        E: Serialize + 'static,
+        F: Fn(Call, A, Responder<R, E>) + Send + Sync + 'static,
+    {
+        self.add(rpc, handlers::deferred(handler))
+    }
+
+    /// Stops serving `rpc`. Calls that the engine has already taken up still run.
+    pub fn unregister<A, R, E>(&self, rpc: Rpc<A, R, E>) -> Result<()> {
+        self.0.attached(|attached| attached.registry.remove(rpc.name(), rpc.header()))?.retire();
+        Ok(())
+    }
+
+    fn add<A, R, E>(&self, rpc: Rpc<A, R, E>, handler: Handler) -> Result<()> {
+        let entry = Entry::new(rpc.name(), rpc.header(), handler);
+        self.0.attached(|attached| attached.registry.insert(&entry))
+    }
+}
+
+/// Its own memory.
+impl EngineHandle {
+    /// Makes a pool of `count` buffers of `size` bytes.
+    pub fn pool(&self, count: usize, size: usize) -> Result<Pool> {
+        Pool::new(&self.0.anchor, count, size)
+    }
+
+    /// Lets whoever gets a handle pull from `buffer`, until it is reclaimed or dropped.
+    pub fn expose_read<B: Readable>(&self, buffer: B) -> Result<ExposedRead<B>> {
+        ExposedRead::new(&self.0.anchor, buffer)
+    }
+
+    /// Lets whoever gets a handle push into `buffer`, until it is reclaimed or dropped.
+    pub fn expose_write<B: Writable>(&self, buffer: B) -> Result<ExposedWrite<B>> {
+        ExposedWrite::new(&self.0.anchor, buffer)
+    }
+
+    /// Lets whoever gets a handle apply atomics to words with these initial values.
+    pub fn expose_atomics<W: Word>(
+        &self,
+        initial: impl IntoIterator<Item = W>,
+    ) -> Result<ExposedAtomics<W>> {
+        ExposedAtomics::new(&self.0.anchor, initial)
+    }
+
+    /// Exposes borrowed bytes for reading while `body` runs.
+    ///
+    /// However `body` ends, a panic included, this blocks until no peer can touch the bytes. So it
+    /// cannot be used in an async handler.
+    pub fn with_exposed<R>(&self, bytes: &[u8], body: impl FnOnce(RemoteRead) -> R) -> Result<R> {
+        with_exposed(&self.0.anchor, Borrowed::Shared(bytes), body)
+    }
+
+    /// Exposes borrowed bytes for writing while `body` runs, as [`with_exposed`](Self::with_exposed)
+    /// does for reading.
+    pub fn with_exposed_mut<R>(
+        &self,
+        bytes: &mut [u8],
+        body: impl FnOnce(RemoteWrite) -> R,
+    ) -> Result<R> {
+        with_exposed(&self.0.anchor, Borrowed::Exclusive(bytes), body)
+    }
+}
+
+impl fmt::Debug for EngineHandle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("EngineHandle").field("addr", self.addr()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,93 @@
+//! The engine as programs use it: building it, its handlers, its peers and their calls.
+
+mod answer;
+mod builder;
+mod call;
+mod dispatch;
+mod domain;
+mod handle;
+mod handlers;
+mod peer;
+mod registry;
+mod signals;
+mod sim;
+mod stats;
+
+use std::ops::Deref;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use petasos_na::Result;
+
+pub use self::answer::Responder;
+pub use self::builder::{Builder, HandlerTask};
+pub use self::call::Call;
+pub use self::handle::EngineHandle;
+pub use self::peer::{Peer, PeerEvent};
+pub use self::sim::Sim;
+pub use self::stats::{RpcStats, Stats};
+use crate::reactor::Background;
+
+/// Nothing that these mutexes guard is left half-changed by a panic.
+#[inline]
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// One unit of progress: it makes calls, serves them, or both. For more cores, run one on each.
+///
+/// Its methods are those of [`EngineHandle`]. Dropping it shuts it down with no grace period, unless
+/// a [`shutdown`](EngineHandle::shutdown) has begun, and waits until it has closed. Replies and
+/// one-way calls that are still on their way are sent first. Its threads have ended by then, but for
+/// a worker whose handler has not returned within [`linger`](crate::Limits::linger).
+///
+/// After `fork`, the child may drop an inherited engine, and any other use of it is an error.
+#[derive(Debug)]
+#[must_use = "dropping an engine shuts it down"]
+pub struct Engine {
+    handle: EngineHandle,
+    background: Option<Background>,
+}
+
+impl Engine {
+    /// An engine with the default settings that does not listen: a client.
+    pub fn new() -> Result<Self> {
+        Self::builder().build()
+    }
+
+    /// Begins to build an engine.
+    pub fn builder() -> Builder {
+        Builder::new()
+    }
+
+    /// A reference to it for handlers and threads.
+    pub fn handle(&self) -> EngineHandle {
+        self.handle.clone()
+    }
+}
+
+impl Deref for Engine {
+    type Target = EngineHandle;
+
+    fn deref(&self) -> &EngineHandle {
+        &self.handle
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        let (domain, background) = (&self.handle.0, self.background.take());
+        if domain.anchor.check_process().is_err() {
+            // Its locks may be held, and its threads do not exist here.
+            return std::mem::forget((self.handle(), background));
+        }
+        if !domain.is_shutting_down() {
+            self.shutdown(Duration::ZERO);
+        }
+        // Inside an async handler there is no waiting; whoever drives the engine then closes it.
+        if self.closed().wait().is_ok() {
+            background.into_iter().for_each(Background::join);
+            domain.join_threads();
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! Statistics: what each RPC has done, beside the engine's own counters.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use crate::counters::Counters;
+use crate::rpc::Header;
+
+/// A snapshot of an engine's statistics.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Totals, and what the engine holds now.
+    pub counters: Counters,
+    /// Each registered handler, by name. It is empty once the engine has closed.
+    pub rpcs: Vec<RpcStats>,
+}
+
+/// What one handler has done. Times run from a call's dispatch to its answer; the percentiles are
+/// at most an eighth too high. Counts are exact, but while a handler answers within a microsecond,
+/// its times are estimated from one call in 17.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct RpcStats {
+    /// The RPC's name.
+    pub name: &'static str,
+    /// Its service id.
+    pub service: u16,
+    /// Its version.
+    pub version: u16,
+    /// The calls that it has answered.
+    pub calls: u64,
+    /// Those of them that it answered with an error of any kind.
+    pub errors: u64,
+    /// Their mean time.
+    pub mean: Duration,
+    /// Their median time.
+    pub p50: Duration,
+    /// The time that 99 in 100 stayed within.
+    pub p99: Duration,
+}
+
+/// Each power of two of nanoseconds has 2 to this power buckets.
+const PRECISION: u32 = 3;
+const BUCKETS: usize = ((65 - PRECISION) << PRECISION) as usize;
+
+/// Reading the clock would be a large part of a call that is quicker than this.
+const QUICK: Duration = Duration::from_micros(1);
+const SKIPPED: u64 = 16;
+
+/// Picks the calls of one handler that are timed, of those that it answers at once.
+#[derive(Default)]
+pub(super) struct Sampler {
+    /// How many calls lie between the last timed one and the next, and how many of them have passed.
+    gap: u64,
+    passed: u64,
+}
+
+impl Sampler {
+    #[inline]
+    pub fn is_due(&self) -> bool {
+        self.passed >= self.gap
+    }
+
+    /// Records a call, which has a time if it was due. That stands for the ones before it too. One
+    /// that has not `succeeded` or failed yet is recorded by its answer.
+    #[inline]
+    pub fn record(&mut self, tally: &Tally, time: Option<Duration>, succeeded: Option<bool>) {
+        let Some(succeeded) = succeeded else { return };
+        let Some(time) = time else {
+            self.passed += 1;
+            tally.untimed.store(tally.untimed.load(Relaxed) + 1, Relaxed);
+            return tally.count_error(succeeded);
+        };
+        tally.record(time, 1 + self.passed, succeeded);
+        tally.learn(time);
+        *self = Self { gap: if time < QUICK { SKIPPED } else { 0 }, passed: 0 };
+    }
+}
+
+pub(super) struct Tally {
+    timed: AtomicU64,
+    /// Only the sampler writes this.
+    untimed: AtomicU64,
+    errors: AtomicU64,
+    nanos: AtomicU64,
+    buckets: [AtomicU64; BUCKETS],
+    /// Moving averages of the nanoseconds that the handler takes, and of their deviation. Two threads
+    /// may lose each other's updates.
+    typical: [AtomicU64; 2],
+}
+
+#[inline]
+fn bucket(nanos: u64) -> usize {
+    let shift = (nanos | 1).ilog2().saturating_sub(PRECISION);
+    (u64::from(shift << PRECISION) + (nanos >> shift)) as usize
+}
+
+/// The most nanoseconds that fall into `bucket`.
+fn ceiling(bucket: usize) -> u64 {
+    let shift = (bucket >> PRECISION).saturating_sub(1);
+    (((bucket - (shift << PRECISION)) as u64) << shift) + ((1 << shift) - 1)
+}
+
+impl Tally {
+    pub fn new() -> Self {
+        let [timed, untimed, errors, nanos] = Default::default();
+        let buckets = [const { AtomicU64::new(0) }; BUCKETS];
+        Self { timed, untimed, errors, nanos, buckets, typical: Default::default() }
+    }
+
+    /// Notes how long the handler took, from when it began.
+    pub fn learn(&self, time: Duration) {
+        let ([mean, deviation], nanos) =
+            (self.typical.each_ref().map(|it| it.load(Relaxed)), time.as_nanos() as u64);
+        let mean = if mean == 0 { nanos } else { mean };
+        self.typical[0].store(mean - mean / 8 + nanos / 8, Relaxed);
+        self.typical[1].store(deviation - deviation / 8 + mean.abs_diff(nanos) / 8, Relaxed);
+    }
+
+    /// A time within which it mostly ends.
+    #[inline]
+    pub fn estimate(&self) -> Duration {
+        let [mean, deviation] = self.typical.each_ref().map(|it| it.load(Relaxed));
+        Duration::from_nanos(mean + mean / 8 + 2 * deviation)
+    }
+
+    /// Records one call, whose time stands for `weight`.
+    pub fn record(&self, time: Duration, weight: u64, succeeded: bool) {
+        let nanos = time.as_nanos() as u64;
+        self.timed.fetch_add(1, Relaxed);
+        self.buckets[bucket(nanos)].fetch_add(weight, Relaxed);
+        self.nanos.fetch_add(nanos.saturating_mul(weight), Relaxed);
+        self.count_error(succeeded);
+    }
+
+    #[inline]
+    fn count_error(&self, succeeded: bool) {
+        if !succeeded {
+            self.errors.fetch_add(1, Relaxed);
+        }
+    }
+
+    pub fn snapshot(&self, name: &'static str, header: Header) -> RpcStats {
+        let counts = self.buckets.each_ref().map(|count| count.load(Relaxed));
+        let weight: u64 = counts.iter().sum();
+        let percentile = |percent: u64| {
+            let mut left = (weight * percent).div_ceil(100);
+            let reached = counts.iter().position(|count| {
+                left = left.saturating_sub(*count);
+                left == 0
+            });
+            Duration::from_nanos(reached.map_or(0, ceiling))
+        };
+        RpcStats {
+            name,
+            service: header.service.get(),
+            version: header.version.get(),
+            calls: self.timed.load(Relaxed) + self.untimed.load(Relaxed),
+            errors: self.errors.load(Relaxed),
+            mean: Duration::from_nanos(self.nanos.load(Relaxed) / weight.max(1)),
+            p50: percentile(50),
+            p99: percentile(99),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+    use super::*;
+
+    #[test]
+    fn bucket_is_at_most_an_eighth_above_its_values() {
+        for nanos in (0..5000).chain([1 << 40, u64::MAX]) {
+            let top = ceiling(bucket(nanos));
+            assert!(bucket(nanos) < BUCKETS && top >= nanos && top - nanos <= nanos / 8, "{nanos}");
+        }
+    }
+
+    #[test]
+    fn sampling_keeps_counts_exact_and_the_mean_close() {
+        let (tally, mut sampler, mut timed) = (Tally::new(), Sampler::default(), 0);
+        for call in 0..100_000u64 {
+            let slow = BuildHasherDefault::<DefaultHasher>::new().hash_one(call).is_multiple_of(10);
+            let time = Duration::from_nanos(if slow { 9_100 } else { 100 });
+            timed += u32::from(sampler.is_due());
+            sampler.record(&tally, sampler.is_due().then_some(time), Some(call % 4 != 0));
+        }
+        let stats = tally.snapshot("name", crate::Rpc::<(), ()>::new("name").header());
+        assert_eq!((stats.calls, stats.errors), (100_000, 25_000));
+        assert!(
+            timed < 10_000 && (850..1150).contains(&stats.mean.as_nanos()),
+            "{timed} {stats:?}"
+        );
+    }
+
+    #[test]
+    fn percentiles_find_the_slow_tail() {
+        let tally = Tally::new();
+        (0..98).for_each(|_| tally.record(Duration::from_nanos(1023), 1, true));
+        (0..2).for_each(|_| tally.record(Duration::from_nanos(65_535), 1, false));
+        let stats = tally.snapshot("name", crate::Rpc::<(), ()>::new("name").header());
+        assert_eq!((stats.calls, stats.errors), (100, 2));
+        assert_eq!(
+            [stats.p50, stats.p99, stats.mean].map(|time| time.as_nanos()),
+            [1023, 65_535, 2313]
+        );
+    }
+}

@@ -1,0 +1,104 @@
+//! Pools, and waiting for their buffers.
+
+use std::fmt;
+use std::sync::Arc;
+
+use petasos_bulk::{Host, Need, PoolBuf, Stock};
+use petasos_na::Result;
+use petasos_na::provider::Arena;
+
+use crate::operation::{Operation, Work, unexpected};
+use crate::reactor::state::{Outcome, Parent, claim};
+use crate::reactor::{Anchor, context};
+
+/// A fixed number of equal buffers, which are the fastest memory for transfers. Clones share them.
+///
+/// A fabric registers the pool once. Over `shm://` a peer maps it and copies from it, and can then
+/// read all of it: use a pool for each group of peers that must not see each other's data.
+///
+/// When it is empty, the peers whose calls wait take turns. It lends stand-ins from the heap for the
+/// buffers of a peer that has stalled, and when every call that has a buffer waits for another.
+#[derive(Clone)]
+pub struct Pool {
+    anchor: Arc<Anchor>,
+    stock: Stock,
+}
+
+struct Engine(Arc<Anchor>);
+
+impl Host for Engine {
+    fn buffer_freed(&self, stock: &Stock) {
+        self.0.lock().into_iter().for_each(|mut locked| locked.state.serve_pool(stock));
+    }
+
+    fn pool_dropped(&self, arena: &Arena) {
+        if let Ok(mut locked) = self.0.lock() {
+            let (bulk, endpoints) = locked.state.bulk();
+            bulk.remove_arena(arena, endpoints);
+        }
+    }
+}
+
+impl Pool {
+    pub(crate) fn new(anchor: &Arc<Anchor>, count: usize, size: usize) -> Result<Self> {
+        let spare = anchor.settings.config.limits.max_buffered / 4;
+        let stock = Stock::new(count, size, spare, Box::new(Engine(anchor.clone())))?;
+        anchor.lock()?.state.bulk().0.add_arena(stock.arena().clone());
+        Ok(Self { anchor: anchor.clone(), stock })
+    }
+
+    /// Takes a buffer, waiting in turn if there is none.
+    #[inline]
+    pub fn get(&self) -> Operation<PoolBuf> {
+        self.wait_for(Need::Single, None)
+    }
+
+    #[inline]
+    pub(super) fn wait_for(&self, need: Need, holder: Option<u64>) -> Operation<PoolBuf> {
+        Operation::new(
+            &self.anchor,
+            Work::Buffer(self.stock.clone(), need, holder),
+            |outcome, _| match outcome {
+                Outcome::Buffer(buffer) => Ok(buffer),
+                other => Err(unexpected(other)),
+            },
+        )
+    }
+
+    /// Takes a buffer if there is one.
+    pub fn try_get(&self) -> Option<PoolBuf> {
+        self.try_take(context::parent(), None, 0)
+    }
+
+    /// The same for `parent`, or else for `holder`, if more than `reserve` are free.
+    pub(super) fn try_take(
+        &self,
+        parent: Option<Parent>,
+        holder: Option<u64>,
+        reserve: usize,
+    ) -> Option<PoolBuf> {
+        let parent = parent.filter(|parent| parent.reactor == self.anchor.number);
+        self.stock.try_take(claim(parent, Need::Single, holder), reserve)
+    }
+
+    /// The size of each buffer.
+    pub fn buffer_size(&self) -> usize {
+        self.stock.shape().1
+    }
+
+    /// The number of buffers.
+    pub fn count(&self) -> usize {
+        self.stock.shape().0
+    }
+
+    /// How many of them are free now.
+    pub fn available(&self) -> usize {
+        self.stock.available()
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.stock.fmt(f)
+    }
+}

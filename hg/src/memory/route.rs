@@ -1,0 +1,55 @@
+//! Finding the owner of a handle.
+
+use std::sync::Arc;
+
+use petasos_bulk::Handle;
+use petasos_na::provider::Role;
+use petasos_na::{Addr, Error, ErrorKind, Result};
+
+use crate::reactor::Anchor;
+use crate::reactor::state::{Parent, Target};
+
+/// The peer from which handles came, and the call that work on them is part of.
+#[derive(Clone, Debug)]
+pub(crate) struct Route {
+    pub anchor: Arc<Anchor>,
+    pub target: Target,
+    /// The incarnation at `target`, if that is known without asking.
+    pub incarnation: Option<u64>,
+    pub parent: Option<Parent>,
+}
+
+impl Route {
+    /// The way to the owner of `handle`, with what keeps that alive if it is another than this one.
+    /// The session checks the owner's incarnation once the link is up.
+    #[inline]
+    pub(super) fn owner(&self, handle: &Handle) -> Result<(Option<Arc<Anchor>>, Target)> {
+        let other = if handle.owner() == self.anchor.settings.incarnation {
+            Some(self.anchor.dial_self()?)
+        } else {
+            match handle.addr().filter(|_| self.incarnation != Some(handle.owner())) {
+                Some(addr) => self.third_engine(handle.owner(), addr)?,
+                None => None,
+            }
+        };
+        Ok(other.map_or((None, self.target), |(anchor, target)| (Some(anchor), target)))
+    }
+
+    /// The way to an owner that listens at `addr`, unless that is or may be this route's peer.
+    fn third_engine(&self, owner: u64, addr: &str) -> Result<Option<(Arc<Anchor>, Target)>> {
+        let peer = self.anchor.peek()?.state.links().peer(self.target).cloned();
+        if peer.as_ref().is_some_and(|peer| peer.incarnation == owner) {
+            return Ok(None);
+        }
+        let addr: Addr = addr.parse()?;
+        if self.anchor.bulk_config().follow_handles {
+            return self.anchor.dial(&addr, Role::Follow).map(Some);
+        }
+        if peer.is_some_and(|peer| *peer.addr() != addr) {
+            let text =
+                format!("the handle belongs to {addr}; to connect there, set bulk.follow_handles");
+            return Err(Error::new(ErrorKind::PermissionDenied, text));
+        }
+        Ok(None)
+    }
+}

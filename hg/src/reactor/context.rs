@@ -1,0 +1,101 @@
+//! What the current thread is doing for an engine.
+
+use std::cell::Cell;
+use std::num::NonZeroU32;
+
+use super::state::{Parent, Terms};
+use crate::session::MAX_DEPTH;
+
+/// How many operations in a row may end without a round. A loop over them must let the rounds go on.
+const EAGER: u8 = 64;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Role {
+    pub must_not_block: bool,
+    /// The reactor that this thread drives, or will if the future that it polls is pending.
+    pub driving: Option<NonZeroU32>,
+    /// The reactor whose blocking handler it is running.
+    pub worker_of: Option<NonZeroU32>,
+    /// What is left of [`EAGER`].
+    eager: u8,
+}
+
+thread_local! {
+    static PARENT: Cell<Option<Parent>> = const { Cell::new(None) };
+    static ROLE: Cell<Role> =
+        const { Cell::new(Role { must_not_block: false, driving: None, worker_of: None, eager: EAGER }) };
+}
+
+#[inline]
+pub(crate) fn role() -> Role {
+    ROLE.get()
+}
+
+/// The call whose handler is running on this thread.
+#[inline]
+pub(crate) fn parent() -> Option<Parent> {
+    PARENT.get()
+}
+
+/// The terms of an operation that is part of `parent`.
+#[inline]
+pub(crate) fn terms(parent: Option<Parent>) -> Terms {
+    let depth = parent.map_or(0, |parent| (parent.depth + 1).min(MAX_DEPTH));
+    Terms { timeout: None, parent, depth }
+}
+
+/// Whether an operation whose result is at hand may end at once.
+#[inline]
+pub(crate) fn may_be_eager() -> bool {
+    let role = role();
+    ROLE.set(Role { eager: role.eager.checked_sub(1).unwrap_or(EAGER), ..role });
+    role.eager > 0
+}
+
+/// Puts back what the thread was doing.
+pub(crate) struct Restore(Option<Parent>, Role);
+
+impl Drop for Restore {
+    #[inline]
+    fn drop(&mut self) {
+        PARENT.set(self.0);
+        ROLE.set(self.1);
+    }
+}
+
+#[inline]
+fn enter(parent: Option<Parent>, role: Role) -> Restore {
+    Restore(PARENT.replace(parent), ROLE.replace(Role { eager: EAGER, ..role }))
+}
+
+/// Enters a step of a call's async handler, in which nothing may block.
+#[inline]
+pub(crate) fn enter_async(call: &Parent) -> Restore {
+    enter(Some(*call), Role { must_not_block: true, ..role() })
+}
+
+/// The same at less cost, in a reactor's loop, until the next call or the end of its batch.
+#[inline]
+pub(crate) fn switch_to(call: Option<&Parent>) {
+    PARENT.set(call.copied());
+    ROLE.set(Role { eager: EAGER, ..role() });
+}
+
+/// Enters a call's blocking handler. Its waits leave progress to whoever dispatched it.
+pub(crate) fn enter_blocking(call: &Parent) -> Restore {
+    enter(Some(*call), Role { worker_of: Some(call.reactor), ..role() })
+}
+
+/// Enters the user code that a reactor's loop runs, as part of no call.
+#[inline]
+pub(super) fn enter_loop(reactor: NonZeroU32) -> Restore {
+    enter(
+        None,
+        Role { must_not_block: true, driving: Some(reactor), worker_of: None, eager: EAGER },
+    )
+}
+
+/// Enters a poll of a future, after which this thread will drive `reactor`.
+pub(super) fn enter_poll(reactor: NonZeroU32) -> Restore {
+    enter(parent(), Role { driving: Some(reactor), ..role() })
+}

@@ -1,0 +1,259 @@
+//! Which of the peers' calls start, and when: under `limits.max_calls`, and on the workers.
+//!
+//! A call that waits here holds no place. It is refused as soon as it is cancelled or could no longer
+//! end in time, so that under overload the work that is done is still wanted.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::Duration;
+
+use petasos_bulk::shares::{Position, Stalled, Tenant};
+use petasos_na::provider::Time;
+use petasos_na::table::Id;
+use petasos_na::{Error, ErrorKind, Payload};
+
+use super::gate::Gate;
+use super::served::{Fate, Job, Parent, Place, Request, Requests, Served};
+use crate::session::{Context, Inbound, PeerInfo, cancelled, too_deep};
+
+/// The most requests that one round starts.
+const BATCH: usize = 256;
+/// The most stand-ins for what stalled peers hold: threads, and times `limits.max_calls`.
+const MAX_STAND_INS: (usize, usize) = (256, 16);
+
+/// A request that waits: when it arrived, its bytes and its sender.
+type Waiting = (Time, Payload, Arc<PeerInfo>);
+
+pub(crate) struct Admission {
+    reactor: NonZeroU32,
+    calls: Gate<Waiting>,
+    workers: Gate<Job>,
+    /// How many workers each peer has.
+    working: BTreeMap<Tenant, usize>,
+    /// What this round starts, and how many that may be. It is fewer while handlers are slow.
+    pub(super) requests: Requests,
+    quota: usize,
+    /// What the workers are to start.
+    pub(super) jobs: Vec<(Served, Job)>,
+    /// The calls that are to be answered with an error, with what to drop outside the lock.
+    pub(super) refusals: Vec<(Served, Error, Option<Job>)>,
+    /// The serial numbers of the running calls that nobody waits for.
+    cancelled: BTreeSet<u64>,
+    serving: usize,
+}
+
+impl Admission {
+    pub(super) fn new(reactor: NonZeroU32, max_calls: usize, workers: usize) -> Self {
+        let (working, requests, jobs, refusals, cancelled) = Default::default();
+        let (calls, workers) = (Gate::new(max_calls), Gate::new(workers));
+        Self {
+            reactor,
+            calls,
+            workers,
+            working,
+            requests,
+            quota: BATCH,
+            jobs,
+            refusals,
+            cancelled,
+            serving: 0,
+        }
+    }
+
+    /// How many calls wait or run.
+    pub(super) fn serving(&self) -> usize {
+        self.serving
+    }
+
+    #[inline]
+    pub(super) fn has_requests(&self) -> bool {
+        !self.requests.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn has_waiters(&self) -> bool {
+        self.calls.has_waiters() || self.workers.has_waiters()
+    }
+
+    /// Whether handlers are too slow for a round to start all that has come.
+    #[inline]
+    pub(super) fn is_behind(&self) -> bool {
+        self.quota < BATCH
+    }
+
+    #[inline]
+    pub(super) fn is_cancelled(&self, serial: u64) -> bool {
+        !self.cancelled.is_empty() && self.cancelled.contains(&serial)
+    }
+
+    /// Takes in a call. One of the engine's `own` needs no place, as a handler may be waiting for it.
+    #[inline]
+    pub(super) fn take_in(
+        &mut self,
+        call: Inbound,
+        sender: &Arc<PeerInfo>,
+        own: bool,
+        cx: &Context,
+    ) {
+        let Inbound { serial, deadline, slot, depth, one_way, charge, payload } = call;
+        let call =
+            Parent { deadline, serial, reactor: self.reactor, tenant: sender.link.slot(), depth };
+        let mut served =
+            Served { call, one_way, slot, charge, place: Place::None, worker: Place::None };
+        self.serving += 1;
+        if !own && self.requests.list.len() < self.quota && self.calls.try_enter() {
+            served.place = Place::Ordinary;
+        } else if !own {
+            return self.hold_back(served, (cx.now, payload, sender.clone()));
+        }
+        self.requests.push(served, cx.now, payload, sender);
+    }
+
+    #[cold]
+    fn hold_back(&mut self, served: Served, waiting: Waiting) {
+        if self.calls.is_too_deep(&served.call) {
+            return self.refusals.push((served, too_deep("limits.max_calls"), None));
+        }
+        // Nobody waits to hear of a one-way call, and its peer has no other call here that could start.
+        let until =
+            if served.one_way { Time::NEVER } else { served.last_start(waiting.0, Duration::ZERO) };
+        self.calls.wait(served, until, waiting);
+    }
+
+    /// Takes back a request that the dispatch had no time for.
+    #[cold]
+    pub(super) fn take_back(&mut self, request: &mut Request, sender: &Arc<PeerInfo>) {
+        let Request { mut served, arrived, ref mut payload, .. } = *request;
+        self.calls.leave(std::mem::replace(&mut served.place, Place::None), &served.call);
+        match self.is_cancelled(served.call.serial) {
+            true => self.refusals.push((served, cancelled(), None)),
+            false => self.hold_back(served, (arrived, std::mem::take(payload), sender.clone())),
+        }
+    }
+
+    /// Notes how many requests the dispatch had time for, if that was not all of them.
+    #[inline]
+    pub(super) fn pace(&mut self, served: Option<usize>) {
+        self.quota = served.unwrap_or(self.quota + 1 + self.quota / 8).clamp(1, BATCH);
+    }
+
+    /// Gives a blocking handler's run to a worker, or has it wait for one.
+    pub(super) fn assign(&mut self, request: &Request, job: Job, estimate: Duration) {
+        let mut served = request.served;
+        if self.is_cancelled(served.call.serial) {
+            self.refusals.push((served, cancelled(), Some(job)));
+        } else if self.workers.try_enter() {
+            self.start_job(Place::Ordinary, served, job);
+        } else if self.workers.is_too_deep(&served.call) {
+            self.refusals.push((served, too_deep("workers"), Some(job)));
+        } else {
+            self.calls.leave(std::mem::replace(&mut served.place, Place::None), &served.call);
+            self.workers.wait(served, served.last_start(request.arrived, estimate), job);
+        }
+    }
+
+    fn start_job(&mut self, worker: Place, served: Served, job: Job) {
+        *self.working.entry(served.call.tenant).or_default() += 1;
+        self.jobs.push((Served { worker, ..served }, job));
+    }
+
+    /// When a waiter next needs a round. `shallowest` is as for [`Gate::admit`].
+    pub(super) fn due(&self, shallowest: u8) -> Time {
+        let ready = self.calls.can_admit(shallowest) || self.workers.can_admit(shallowest);
+        if ready { Time::ZERO } else { self.calls.due().min(self.workers.due()) }
+    }
+
+    /// Gives free workers to the jobs that wait, and refuses those that are too late for one.
+    pub(super) fn admit_jobs(&mut self, shallowest: u8, now: Time) {
+        while let Some((served, job)) = self.workers.overdue(now) {
+            self.refusals.push((served, too_late("a worker", "workers"), Some(job)));
+        }
+        while let Some((worker, (served, job))) = self.workers.admit(shallowest) {
+            self.start_job(worker, served, job);
+        }
+    }
+
+    /// Likewise fills this round's batch, with one request from each peer in turn.
+    pub(super) fn admit_requests(&mut self, shallowest: u8, now: Time) {
+        while let Some((served, _)) = self.calls.overdue(now) {
+            self.refusals.push((served, too_late("its turn", "limits.max_calls"), None));
+        }
+        while self.requests.list.len() < self.quota
+            && let Some((place, (served, (arrived, payload, sender)))) =
+                self.calls.admit(shallowest)
+        {
+            self.requests.push(Served { place, ..served }, arrived, payload, &sender);
+        }
+    }
+
+    /// Notes that nobody waits for a call. One that has not begun never does; returns whether it had.
+    pub(super) fn cancel(&mut self, position: Position) -> bool {
+        // Until the end of a round, its batch has only requests that have just come, in that order.
+        let batched =
+            self.requests.list.binary_search_by_key(&position.1, |it| it.served.call.serial);
+        if let Ok(index) = batched {
+            self.requests.list[index].fate = Fate::Answered(Err(cancelled()));
+        } else if let Some((served, _)) = self.calls.withdraw(position) {
+            self.refusals.push((served, cancelled(), None));
+        } else if let Some((served, job)) = self.workers.withdraw(position) {
+            self.refusals.push((served, cancelled(), Some(job)));
+        } else {
+            self.cancelled.insert(position.1);
+            return true;
+        }
+        false
+    }
+
+    /// Refuses every call that has not begun.
+    pub(super) fn refuse_all(&mut self, error: &Error) {
+        let requests =
+            std::iter::from_fn(|| self.calls.overdue(Time::NEVER)).map(|(served, _)| served);
+        let requests = self.requests.list.drain(..).map(|request| request.served).chain(requests);
+        self.refusals.extend(requests.map(|served| (served, error.clone(), None)));
+        let jobs =
+            self.jobs.drain(..).chain(std::iter::from_fn(|| self.workers.overdue(Time::NEVER)));
+        self.refusals.extend(jobs.map(|(served, job)| (served, error.clone(), Some(job))));
+    }
+
+    /// Takes back all that an answered call held, and returns whether it was cancelled.
+    #[inline]
+    pub(super) fn release(&mut self, served: &Served) -> bool {
+        self.serving -= 1;
+        self.calls.leave(served.place, &served.call);
+        if served.worker != Place::None {
+            self.release_worker(served);
+        }
+        !self.cancelled.is_empty() && self.cancelled.remove(&served.call.serial)
+    }
+
+    #[inline(never)]
+    fn release_worker(&mut self, served: &Served) {
+        self.workers.leave(served.worker, &served.call);
+        let tenant = served.call.tenant;
+        let done = |_: &Tenant, count: &mut usize| {
+            *count -= 1;
+            *count == 0
+        };
+        self.working.extract_if(tenant..=tenant, done).for_each(drop);
+    }
+
+    /// Says which peers have stalled, and how many calls they have here in all.
+    pub(super) fn set_stalled(&mut self, stalled: &Stalled, calls: usize, max_calls: usize) {
+        let waiting =
+            stalled.iter().map(|it| self.calls.waiters_of(*it) + self.workers.waiters_of(*it));
+        let running = calls.saturating_sub(waiting.sum());
+        self.calls.set_stalled(stalled, running.min(max_calls.saturating_mul(MAX_STAND_INS.1)));
+        let working: usize = stalled.iter().filter_map(|tenant| self.working.get(tenant)).sum();
+        self.workers.set_stalled(stalled, working.min(MAX_STAND_INS.0));
+    }
+}
+
+/// The error for a call that has waited for `what` until it could no longer end by its deadline.
+pub(crate) fn too_late(what: &str, limit: &str) -> Error {
+    let text = format!(
+        "it waited for {what} until too little time was left before its deadline; the peer is \
+         overloaded, so call less, allow more time, or raise its {limit}"
+    );
+    Error::new(ErrorKind::TimedOut, text)
+}

@@ -1,0 +1,30 @@
+//! The clock that a reactor runs on: the real one, or a simulation's.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+
+use petasos_na::provider::Time;
+
+#[derive(Clone, Debug)]
+pub(crate) enum Clock {
+    Real,
+    /// With its nanoseconds.
+    Virtual(Arc<AtomicU64>),
+}
+
+impl Clock {
+    #[inline]
+    pub fn now(&self) -> Time {
+        match self {
+            Self::Real => Time::now(),
+            Self::Virtual(nanos) => Time::ZERO.plus_nanos(nanos.load(SeqCst)),
+        }
+    }
+
+    /// The same at a fraction of the cost, where being a few milliseconds behind does not matter.
+    #[inline]
+    pub fn coarse(&self) -> Time {
+        if let Self::Real = self { Time::coarse() } else { self.now() }
+    }
+}

@@ -1,0 +1,359 @@
+//! The serving side of a session: requests in, and one answer for each.
+
+use std::collections::BTreeMap;
+
+use petasos_bulk::shares::Tenant;
+use petasos_na::frame::{Head, take, violation};
+use petasos_na::provider::{ErrorExt, Time};
+use petasos_na::{Error, ErrorKind, Payload, Result};
+use zerocopy::IntoBytes;
+use zerocopy::little_endian::U64;
+
+use super::caller::Nesting;
+use super::context::{Context, Event, Intake};
+use super::frames::{self, MAX_DEPTH, weight};
+use super::message::{Incoming, Outgoing};
+use super::outbox::{Outbox, Wire};
+use crate::limits::too_large;
+
+/// What a request is charged beyond its bytes, for the tables that it takes up.
+const OVERHEAD: u32 = 256;
+/// The longest reply that is queued as a control frame.
+const SHORT_REPLY: usize = 1024;
+
+/// A call from the peer, which needs one answer.
+pub(crate) struct Inbound {
+    /// No other call to this reactor has it.
+    pub serial: u64,
+    pub deadline: Time,
+    pub slot: u16,
+    pub depth: u8,
+    pub one_way: bool,
+    /// What it added to `Context::buffered`. That lasts until its handler ends, if the link does not.
+    pub charge: u32,
+    pub payload: Payload,
+}
+
+#[derive(Clone, Copy)]
+enum Slot {
+    Free,
+    Serving {
+        serial: u64,
+        weight: u32,
+        one_way: bool,
+    },
+    /// With its key among the long replies.
+    Replying(u64),
+}
+
+#[derive(Default)]
+pub(super) struct Callee {
+    slots: Vec<Slot>,
+    /// How many are being served, and their weight.
+    serving: usize,
+    weight: usize,
+    nesting: Nesting,
+    /// The peer's limit on a reply.
+    max_reply: usize,
+    /// The long request that is being received, and its deadline.
+    incoming: Option<Box<(Incoming, Time)>>,
+    /// The long replies, in order, and their bytes.
+    replies: BTreeMap<u64, Outgoing>,
+    reply_bytes: usize,
+}
+
+impl Callee {
+    pub fn establish(&mut self, max_reply: usize, nesting: Nesting) {
+        (self.max_reply, self.nesting) = (max_reply, nesting);
+    }
+
+    pub fn serving(&self) -> usize {
+        self.serving
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.serving > 0 || self.incoming.is_some()
+    }
+
+    #[inline]
+    pub fn has_unsent(&self) -> bool {
+        !self.replies.is_empty()
+    }
+
+    pub fn is_starved(&mut self) -> bool {
+        self.incoming.as_mut().is_some_and(|incoming| incoming.0.is_starved())
+    }
+
+    /// Returns the call, if this frame has all of it and it is not refused.
+    #[inline]
+    pub fn on_request(
+        &mut self,
+        head: Head,
+        mut rest: &[u8],
+        outbox: &mut Outbox,
+        cx: &mut Context,
+    ) -> Result<Option<Inbound>> {
+        let remaining = take::<U64>(&mut rest)?.get();
+        let deadline = cx.now.plus_nanos(remaining).min(cx.now + cx.limits.max_call_time);
+        let (slot, len) = (usize::from(head.slot.get()), head.len.get() as usize);
+        if !matches!(self.slots.get(slot), Some(Slot::Free))
+            || weight(len) > 0
+            || self.incoming.is_some()
+        {
+            self.make_room(head, cx)?;
+        }
+        if len != rest.len() {
+            self.incoming = Some(Box::new((Incoming::new(head), deadline)));
+            return self.on_request_more(rest, outbox, cx);
+        }
+        let mut payload = Payload::new();
+        let bytes = payload.append(rest).map(|()| payload);
+        Ok(self.accept(head, deadline, bytes, outbox, cx))
+    }
+
+    /// Checks a request against the credits that we gave, and makes sure that its slot exists.
+    #[cold]
+    fn make_room(&mut self, head: Head, cx: &Context) -> Result<()> {
+        let (slot, len) = (usize::from(head.slot.get()), head.len.get() as usize);
+        let (credits, max_message) = (cx.limits.max_calls_per_peer, cx.limits.max_message());
+        let allowed = match self.nesting {
+            Nesting::Unknown => slot < credits && self.weight + weight(len) <= max_message,
+            Nesting::Reserve => {
+                let others = if head.flag >> 1 > 0 { 0 } else { self.weight };
+                slot < credits + usize::from(MAX_DEPTH)
+                    && (weight(len) == 0 || others + len <= max_message)
+            }
+            Nesting::Unbounded => true,
+        };
+        if allowed && slot >= self.slots.len() {
+            self.slots.resize(slot + 1, Slot::Free);
+        }
+        if !allowed || self.incoming.is_some() || !matches!(self.slots[slot], Slot::Free) {
+            return Err(violation("a request is out of turn or beyond the sender's credits"));
+        }
+        Ok(())
+    }
+
+    pub fn on_request_more(
+        &mut self,
+        part: &[u8],
+        outbox: &mut Outbox,
+        cx: &mut Context,
+    ) -> Result<Option<Inbound>> {
+        let mut entry = self
+            .take_incoming(cx)
+            .ok_or_else(|| violation("more of a request that never began"))?;
+        let whole = entry.0.extend(part)?;
+        if entry.0.bytes.is_ok() && !self.has_room(entry.0.held(), cx) {
+            entry.0.bytes = Err(overloaded());
+        }
+        if whole {
+            return Ok(self.accept(entry.0.head, entry.1, entry.0.bytes, outbox, cx));
+        }
+        cx.buffered += entry.0.held() as u64;
+        self.incoming = Some(entry);
+        Ok(None)
+    }
+
+    fn take_incoming(&mut self, cx: &mut Context) -> Option<Box<(Incoming, Time)>> {
+        self.incoming.take().inspect(|entry| cx.buffered -= entry.0.held() as u64)
+    }
+
+    #[inline]
+    fn has_room(&self, len: usize, cx: &Context) -> bool {
+        cx.has_room(if weight(len) > 0 { self.weight + self.reply_bytes } else { 0 }, len)
+    }
+
+    #[inline]
+    fn accept(
+        &mut self,
+        head: Head,
+        deadline: Time,
+        bytes: Result<Payload>,
+        outbox: &mut Outbox,
+        cx: &mut Context,
+    ) -> Option<Inbound> {
+        let (slot, len, one_way) = (head.slot.get(), head.len.get(), head.flag & 1 != 0);
+        let open = cx.intake == Intake::All
+            || cx.intake == Intake::Own && self.nesting == Nesting::Unbounded;
+        let payload = match bytes {
+            Ok(payload) if open && self.has_room(len as usize, cx) => payload,
+            Ok(_) => {
+                return refuse(slot, if open { overloaded() } else { shutting_down() }, outbox, cx);
+            }
+            Err(error) => return refuse(slot, error, outbox, cx),
+        };
+        let (serial, charge, weight) = (cx.serial + 1, len + OVERHEAD, weight(len as usize));
+        (cx.serial, cx.buffered) = (serial, cx.buffered + u64::from(charge));
+        self.slots[usize::from(slot)] = Slot::Serving { serial, weight: weight as u32, one_way };
+        (self.serving, self.weight) = (self.serving + 1, self.weight + weight);
+        let depth = if self.nesting == Nesting::Unknown { 0 } else { head.flag >> 1 };
+        Some(Inbound { serial, deadline, slot, depth, one_way, charge, payload })
+    }
+
+    /// Frees the slot of a call, unless that has had its answer or came over an earlier link.
+    #[inline]
+    fn vacate(&mut self, slot: u16, call: u64) -> bool {
+        let Some(entry @ &mut Slot::Serving { serial, weight, .. }) =
+            self.slots.get_mut(usize::from(slot))
+        else {
+            return false;
+        };
+        if serial == call {
+            *entry = Slot::Free;
+            (self.serving, self.weight) = (self.serving - 1, self.weight - weight as usize);
+        }
+        serial == call
+    }
+
+    /// Sends a reply, and returns true; or else queues it, or the failure that takes its place.
+    #[inline]
+    pub fn reply(
+        &mut self,
+        (slot, serial): (u16, u64),
+        payload: &mut Payload,
+        outbox: &mut Outbox,
+        wire: &mut impl Wire,
+        cx: &mut Context,
+    ) -> bool {
+        if !self.vacate(slot, serial) {
+            return true;
+        }
+        let head = Head::new(frames::REPLY, 0, slot, payload.len() as u32);
+        let sent = payload.len() <= SHORT_REPLY.min(self.max_reply)
+            && outbox.send(wire, head.as_bytes(), payload).is_some();
+        if !sent {
+            self.queue_reply(head, std::mem::take(payload), outbox, cx);
+        }
+        sent
+    }
+
+    #[inline(never)]
+    fn queue_reply(&mut self, head: Head, payload: Payload, outbox: &mut Outbox, cx: &mut Context) {
+        let (slot, len) = (head.slot.get(), payload.len());
+        if len > self.max_reply {
+            fail(
+                slot,
+                &too_large(len, self.max_reply, "caller").context("the reply").mark_as_run(),
+                outbox,
+            );
+        } else if len <= SHORT_REPLY {
+            outbox.push(head.with(&[&payload]));
+        } else if weight(len) > 0 && !cx.has_room(self.reply_bytes, len) {
+            fail(slot, &overloaded().mark_as_run(), outbox);
+        } else {
+            let key = self.replies.last_key_value().map_or(0, |(last, _)| last + 1);
+            (cx.buffered, self.reply_bytes) = (cx.buffered + len as u64, self.reply_bytes + len);
+            self.replies.insert(key, Outgoing { slot, payload, sent: 0 });
+            self.slots[usize::from(slot)] = Slot::Replying(key);
+        }
+    }
+
+    /// Answers a call with `error`.
+    pub fn fail(&mut self, (slot, serial): (u16, u64), error: &Error, outbox: &mut Outbox) {
+        if self.vacate(slot, serial) {
+            fail(slot, error, outbox);
+        }
+    }
+
+    /// Answers every call with `error`, whether or not its handler stops.
+    pub fn fail_all(&mut self, error: &Error, outbox: &mut Outbox) {
+        for slot in 0..self.slots.len() {
+            if let Slot::Serving { serial, .. } = self.slots[slot] {
+                self.fail((slot as u16, serial), error, outbox);
+            }
+        }
+    }
+
+    /// Sends one frame of a long reply, and returns its bytes.
+    pub fn pump(&mut self, outbox: &mut Outbox, wire: &mut impl Wire, cx: &mut Context) -> usize {
+        let Some((&key, reply)) = self.replies.iter_mut().next() else { return 0 };
+        let head = match reply.sent {
+            0 => Head::new(frames::REPLY, 0, reply.slot, reply.payload.len() as u32),
+            _ => Head::bare(frames::REPLY_MORE, reply.slot),
+        };
+        let sent = reply.send(head, outbox, wire);
+        if reply.has_left() {
+            self.forget_reply(key, cx);
+        }
+        sent
+    }
+
+    fn forget_reply(&mut self, key: u64, cx: &mut Context) {
+        if let Some(Outgoing { slot, payload, .. }) = self.replies.remove(&key) {
+            (cx.buffered, self.reply_bytes) =
+                (cx.buffered - payload.len() as u64, self.reply_bytes - payload.len());
+            self.slots[usize::from(slot)] = Slot::Free;
+        }
+    }
+
+    pub fn on_cancel(&mut self, slot: u16, tenant: Tenant, outbox: &mut Outbox, cx: &mut Context) {
+        match self.slots.get(usize::from(slot)).copied() {
+            _ if self.incoming.as_ref().is_some_and(|entry| entry.0.head.slot == slot) => {
+                self.take_incoming(cx);
+                refuse(slot, cancelled(), outbox, cx);
+            }
+            Some(Slot::Serving { serial, .. }) => {
+                cx.events.push_back(Event::Cancelled(tenant, serial))
+            }
+            Some(Slot::Replying(key)) if self.replies[&key].sent == 0 => {
+                self.forget_reply(key, cx);
+                fail(slot, &cancelled().mark_as_run(), outbox);
+            }
+            // Its answer has crossed this frame.
+            _ => {}
+        }
+    }
+
+    /// Frees what has arrived of a long request whose deadline has passed. The rest is discarded.
+    pub fn expire_incoming(&mut self, cx: &mut Context) {
+        if let Some((incoming, _)) = self.incoming.as_deref_mut().filter(|it| it.1 <= cx.now) {
+            cx.buffered -= incoming.held() as u64;
+            let text = "the deadline passed before the request had arrived";
+            incoming.bytes = Err(Error::new(ErrorKind::TimedOut, text));
+        }
+    }
+
+    /// Frees the room that a burst took.
+    pub fn shrink(&mut self) {
+        if !self.is_busy() && !self.has_unsent() {
+            self.slots = Vec::new();
+        }
+    }
+
+    /// One-way calls that have arrived still run.
+    pub fn close(&mut self, tenant: Tenant, cx: &mut Context) {
+        self.take_incoming(cx);
+        cx.buffered -= self.reply_bytes as u64;
+        for slot in std::mem::take(self).slots {
+            if let Slot::Serving { serial, one_way: false, .. } = slot {
+                cx.events.push_back(Event::Cancelled(tenant, serial));
+            }
+        }
+    }
+}
+
+fn fail(slot: u16, error: &Error, outbox: &mut Outbox) {
+    outbox.push(Head::error(frames::FAILURE, slot, error));
+}
+
+#[cold]
+fn refuse(slot: u16, error: Error, outbox: &mut Outbox, cx: &mut Context) -> Option<Inbound> {
+    cx.refused += 1;
+    fail(slot, &error, outbox);
+    None
+}
+
+pub(crate) fn cancelled() -> Error {
+    Error::new(ErrorKind::Cancelled, "the call was cancelled")
+}
+
+pub(crate) fn shutting_down() -> Error {
+    Error::new(ErrorKind::ShutDown, "the peer is shutting down")
+}
+
+fn overloaded() -> Error {
+    let text =
+        "the peer holds too many bytes of calls; try later, or raise its limits.max_buffered";
+    Error::new(ErrorKind::Exhausted, text)
+}

@@ -1,0 +1,342 @@
+//! The calling side of a session: credits, requests out, replies in.
+//!
+//! A call takes one of the slots that the peer granted, and holds it until the peer answers, even
+//! if the caller has given up. So the peer's work is bounded, and a slot names one call at a time.
+//!
+//! The calls that hold the slots may be waiting for a call that a handler makes. So each depth of
+//! nesting has one slot in reserve, and the deepest call can always go on.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use petasos_bulk::OperationId;
+use petasos_na::frame::{Head, violation};
+use petasos_na::provider::Time;
+use petasos_na::{Error, ErrorKind, Payload, Result};
+use slab::Slab;
+use zerocopy::IntoBytes;
+
+use super::context::{Context, Event};
+use super::frames::{self, MAX_DEPTH, RequestHead, weight};
+use super::message::{Incoming, Outgoing};
+use super::outbox::{Outbox, Wire};
+use crate::limits::too_large;
+
+const MAX_SLOTS: usize = 1 << u16::BITS;
+
+/// One of our calls, but for its bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct Outbound {
+    pub id: OperationId,
+    /// Without one, the handler gets the default timeout from when the request leaves.
+    pub deadline: Option<Time>,
+    pub one_way: bool,
+    pub depth: u8,
+}
+
+/// What a nested call gets if the credits have run out.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Nesting {
+    /// Nothing, as the peer does not know of nesting.
+    #[default]
+    Unknown,
+    Reserve,
+    /// Any slot: the peer is this engine itself.
+    Unbounded,
+}
+
+struct Slot {
+    id: OperationId,
+    weight: u32,
+    one_way: bool,
+    depth: u8,
+    from_reserve: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Caller {
+    /// Each call that the peer has not answered.
+    slots: Slab<Slot>,
+    /// Calls that wait for the handshake, for credit or for room, oldest first.
+    queue: BTreeMap<OperationId, (Outbound, Payload)>,
+    /// Those of them that are nested, by depth.
+    nested: BTreeSet<(u8, OperationId)>,
+    /// The peer's grant, and one more for each slot that is taken from the reserve.
+    credits: usize,
+    /// One bit for each depth whose reserve is in use.
+    reserved: u128,
+    nesting: Nesting,
+    /// The peer's limit on a message, and on the weight of all.
+    max_message: usize,
+    weight: usize,
+    /// The long request that is being sent. Later ones stay behind it.
+    outgoing: Option<Box<Outgoing>>,
+    /// The long reply that is being received.
+    incoming: Option<Box<Incoming>>,
+    /// Whether a call has been answered since this was last asked.
+    answered: bool,
+}
+
+impl Caller {
+    pub fn establish(&mut self, credits: usize, max_message: usize, nesting: Nesting) {
+        (self.credits, self.max_message, self.nesting) = (credits, max_message, nesting);
+    }
+
+    pub fn credits(&self) -> usize {
+        self.credits
+    }
+
+    #[inline]
+    pub fn queued(&self) -> usize {
+        self.queue.len()
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !self.slots.is_empty() || !self.queue.is_empty()
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        self.outgoing.is_some() || !self.queue.is_empty()
+    }
+
+    pub fn is_starved(&mut self) -> bool {
+        self.incoming.as_mut().is_some_and(|incoming| incoming.is_starved())
+    }
+
+    /// Whether handlers wait for the peer, and it has answered nothing since this was last asked.
+    pub fn is_held_up(&mut self) -> bool {
+        let awaited = |slot: &Slot| slot.depth > 0 && !slot.one_way;
+        !std::mem::take(&mut self.answered)
+            && (!self.nested.is_empty() || self.slots.iter().any(|(_, slot)| awaited(slot)))
+    }
+
+    #[inline]
+    fn has_credit(&self, len: usize) -> bool {
+        self.slots.len() < self.credits && self.weight + weight(len) <= self.max_message
+    }
+
+    /// Sends a new call and returns its slot, or else queues it. A request that has left whole leaves
+    /// its empty buffer in `payload`.
+    #[inline]
+    pub fn call(
+        &mut self,
+        call: &Outbound,
+        payload: &mut Payload,
+        outbox: &mut Outbox,
+        wire: &mut impl Wire,
+        cx: &mut Context,
+    ) -> Option<u16> {
+        let len = payload.len();
+        if !self.has_unsent()
+            && len <= self.max_message
+            && self.has_credit(len)
+            && let Some(slot) = self.send(call, payload, outbox, wire, cx)
+        {
+            return Some(slot);
+        }
+        self.enqueue(*call, std::mem::take(payload));
+        None
+    }
+
+    #[cold]
+    fn enqueue(&mut self, call: Outbound, payload: Payload) {
+        if call.depth > 0 {
+            self.nested.insert((call.depth, call.id));
+        }
+        self.queue.insert(call.id, (call, payload));
+    }
+
+    fn dequeue(&mut self, id: OperationId) -> Option<(Outbound, Payload)> {
+        self.queue.remove(&id).inspect(|(call, _)| _ = self.nested.remove(&(call.depth, id)))
+    }
+
+    /// Sends a call's first frame in the next slot, unless the wire has no room.
+    #[inline]
+    fn send(
+        &mut self,
+        call: &Outbound,
+        payload: &mut Payload,
+        outbox: &mut Outbox,
+        wire: &mut impl Wire,
+        cx: &mut Context,
+    ) -> Option<u16> {
+        let Outbound { id, deadline, one_way, depth } = *call;
+        let (slot, len) = (self.slots.vacant_key() as u16, payload.len());
+        let flag =
+            u8::from(one_way) | if self.nesting == Nesting::Unknown { 0 } else { depth << 1 };
+        let remaining = deadline.unwrap_or_else(|| cx.now + cx.limits.timeout).nanos_since(cx.now);
+        let head = Head::new(frames::REQUEST, flag, slot, len as u32);
+        let sent = outbox.send(
+            wire,
+            RequestHead { head, remaining: remaining.into() }.as_bytes(),
+            payload,
+        )?;
+        self.slots.insert(Slot {
+            id,
+            weight: weight(len) as u32,
+            one_way,
+            depth,
+            from_reserve: false,
+        });
+        self.weight += weight(len);
+        if sent < len {
+            self.outgoing =
+                Some(Box::new(Outgoing { slot, payload: std::mem::take(payload), sent }));
+        } else if one_way {
+            cx.events.push_back(Event::Left(id));
+        }
+        payload.reset();
+        Some(slot)
+    }
+
+    /// Sends one frame of a request, or ends a call. Returns roughly how many bytes that was, and 0
+    /// only if it did nothing.
+    pub fn pump(&mut self, outbox: &mut Outbox, wire: &mut impl Wire, cx: &mut Context) -> usize {
+        if let Some(outgoing) = &mut self.outgoing {
+            let sent = outgoing.send(Head::bare(frames::REQUEST_MORE, outgoing.slot), outbox, wire);
+            let left =
+                self.outgoing.take_if(|it| it.has_left()).map(|it| &self.slots[it.slot.into()]);
+            cx.events.extend(left.filter(|slot| slot.one_way).map(|slot| Event::Left(slot.id)));
+            return sent;
+        }
+        let Some((call, mut payload)) = self.next_to_send().and_then(|id| self.dequeue(id)) else {
+            return 0;
+        };
+        let len = payload.len();
+        let from_reserve = self.nesting == Nesting::Reserve && !self.has_credit(len);
+        let refusal = if len > self.max_message {
+            too_large(len, self.max_message, "peer")
+        } else if from_reserve && self.is_reserved(call.depth) {
+            too_deep("limits.max_calls_per_peer")
+        } else if let Some(slot) = self.send(&call, &mut payload, outbox, wire, cx) {
+            if from_reserve {
+                self.slots[slot.into()].from_reserve = true;
+                (self.reserved, self.credits) = (self.reserved | 1 << call.depth, self.credits + 1);
+            }
+            cx.events.push_back(Event::Sent(call.id, slot));
+            return size_of::<RequestHead>() + len
+                - self.outgoing.as_ref().map_or(0, |it| len - it.sent);
+        } else {
+            self.enqueue(call, payload);
+            return 0;
+        };
+        cx.events.push_back(Event::Failed(call.id, refusal, false));
+        size_of::<RequestHead>()
+    }
+
+    fn is_reserved(&self, depth: u8) -> bool {
+        self.reserved & 1 << depth != 0
+    }
+
+    /// The oldest call if there is credit for it, or else the oldest of a depth that needs none. One
+    /// that can never be sent is next too.
+    fn next_to_send(&self) -> Option<OperationId> {
+        let (&first, (_, payload)) = self.queue.first_key_value().filter(|_| self.credits > 0)?;
+        if self.has_credit(payload.len()) || payload.len() > self.max_message {
+            return Some(first);
+        }
+        // No call in the queue is older than `first`.
+        let deeper = |depth: u8| self.nested.range((depth + 1, first)..).next().copied();
+        let mut depths = std::iter::successors(deeper(0), |(depth, _)| deeper(*depth));
+        let found = match self.nesting {
+            Nesting::Unknown => None,
+            Nesting::Reserve => {
+                depths.find(|(depth, _)| *depth == MAX_DEPTH || !self.is_reserved(*depth))
+            }
+            Nesting::Unbounded => depths.next().filter(|_| self.slots.len() < MAX_SLOTS),
+        };
+        found.map(|(_, id)| id)
+    }
+
+    /// Frees the slot that the peer has answered.
+    #[inline]
+    fn vacate(&mut self, slot: u16) -> Result<Slot> {
+        let sending = self.outgoing.as_ref().is_some_and(|outgoing| outgoing.slot == slot);
+        let freed = if sending { None } else { self.slots.try_remove(slot.into()) };
+        let freed = freed.ok_or_else(|| violation("a reply to no call"))?;
+        (self.weight, self.answered) = (self.weight - freed.weight as usize, true);
+        if freed.from_reserve {
+            (self.reserved, self.credits) = (self.reserved & !(1 << freed.depth), self.credits - 1);
+        }
+        Ok(freed)
+    }
+
+    /// Returns the call that a reply in one frame is for. It may have been given up.
+    #[inline]
+    pub fn on_reply(&mut self, slot: u16) -> Result<OperationId> {
+        self.vacate(slot).map(|slot| slot.id)
+    }
+
+    pub fn on_long_reply(&mut self, head: Head, part: &[u8], cx: &mut Context) -> Result<()> {
+        let expected = self.slots.contains(head.slot.get().into()) && self.incoming.is_none();
+        if !expected || head.len.get() as usize > cx.limits.max_message() {
+            return Err(violation("a long reply is out of turn or over the limit"));
+        }
+        self.incoming = Some(Box::new(Incoming::new(head)));
+        self.on_reply_more(part, cx)
+    }
+
+    pub fn on_reply_more(&mut self, part: &[u8], cx: &mut Context) -> Result<()> {
+        let incoming = self.incoming.as_mut();
+        let whole =
+            incoming.ok_or_else(|| violation("more of a reply that never began"))?.extend(part)?;
+        if let Some(incoming) = self.incoming.take_if(|_| whole) {
+            let id = self.on_reply(incoming.head.slot.get())?;
+            cx.events.push_back(match incoming.bytes {
+                Ok(bytes) => Event::Replied(id, bytes),
+                Err(error) => Event::Failed(id, error, true),
+            });
+        }
+        Ok(())
+    }
+
+    pub fn on_failure(&mut self, head: Head, text: &[u8], cx: &mut Context) -> Result<()> {
+        let (slot, cause) = (self.vacate(head.slot.get())?, head.read_error(text));
+        match (slot.one_way, head.len != 0) {
+            (false, may_have_run) => {
+                cx.events.push_back(Event::Failed(slot.id, cause, may_have_run))
+            }
+            // If it was cancelled, its sender has had that error.
+            (true, false) if cause.kind() != ErrorKind::Cancelled => {
+                cx.events.push_back(Event::Dropped(cause))
+            }
+            (true, _) => {}
+        }
+        Ok(())
+    }
+
+    /// Gives a call up, and returns whether it may have run.
+    pub fn abort(&mut self, id: OperationId, slot: Option<u16>, outbox: &mut Outbox) -> bool {
+        let Some(slot) = slot else { return self.dequeue(id).is_none() };
+        // Its answer may have come in this very round.
+        if self.slots.get(slot.into()).is_some_and(|slot| slot.id == id) {
+            outbox.push(Head::bare(frames::CANCEL, slot).with(&[]));
+            return self.outgoing.take_if(|outgoing| outgoing.slot == slot).is_none();
+        }
+        true
+    }
+
+    /// Frees the room that a burst took.
+    pub fn shrink(&mut self) {
+        if self.slots.is_empty() {
+            self.slots = Slab::new();
+        }
+    }
+
+    pub fn close(&mut self, cause: &Error, cx: &mut Context) {
+        let Self { slots, queue, outgoing, .. } = std::mem::take(self);
+        let unsent = outgoing.map(|outgoing| usize::from(outgoing.slot));
+        let sent = slots.into_iter().map(|(index, slot)| (slot.id, Some(index) != unsent));
+        let all = sent.chain(queue.into_keys().map(|id| (id, false)));
+        cx.events
+            .extend(all.map(|(id, may_have_run)| Event::Failed(id, cause.clone(), may_have_run)));
+    }
+}
+
+/// The error for a call that is nested too deeply to have a reserve of its own.
+pub(crate) fn too_deep(limit: &str) -> Error {
+    let text = format!(
+        "calls are nested more than {MAX_DEPTH} deep, and those above it hold all that the peer \
+         allows; nest them less, or raise its {limit}"
+    );
+    Error::new(ErrorKind::Exhausted, text)
+}

@@ -1,0 +1,66 @@
+//! What the sessions of one reactor share, and what they tell it.
+
+use std::collections::VecDeque;
+
+use petasos_bulk::OperationId;
+use petasos_bulk::protocol::Resources;
+use petasos_bulk::shares::Tenant;
+use petasos_na::provider::Time;
+use petasos_na::{Error, Payload};
+
+use crate::limits::Limits;
+
+pub(crate) struct Context {
+    pub limits: Limits,
+    /// The clock, as the reactor last read it.
+    pub now: Time,
+    pub intake: Intake,
+    pub bulk: Resources,
+    /// What has happened, other than what a method returns.
+    pub events: VecDeque<Event>,
+    /// The bytes of requests and unsent replies.
+    pub buffered: u64,
+    /// The calls that no handler saw.
+    pub refused: u64,
+    /// The serial number of the last call that was taken in. None has 0.
+    pub(super) serial: u64,
+}
+
+/// Whose calls are taken in.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Intake {
+    All,
+    /// A running handler may be waiting for its call to its own engine.
+    Own,
+    None,
+}
+
+#[derive(Debug)]
+pub(crate) enum Event {
+    /// One of our calls that had to wait now has this slot.
+    Sent(OperationId, u16),
+    /// The provider has all of one of our one-way calls.
+    Left(OperationId),
+    /// The last frame of a long reply has come.
+    Replied(OperationId, Payload),
+    /// One of our calls failed. The flag says whether it may have run.
+    Failed(OperationId, Error, bool),
+    /// The peer dropped one of our one-way calls, which had left, without running it.
+    Dropped(Error),
+    /// Nobody waits any more for the peer's call with this serial number.
+    Cancelled(Tenant, u64),
+}
+
+impl Context {
+    pub fn new(limits: Limits, bulk: Resources) -> Self {
+        let (now, intake, events) = (Time::ZERO, Intake::All, VecDeque::new());
+        Self { limits, now, intake, bulk, events, buffered: 0, refused: 0, serial: 0 }
+    }
+
+    /// Whether a link that holds `held` bytes in long messages may buffer `len` more. It may hold only
+    /// as much as it leaves free, so there is always some room for others.
+    #[inline]
+    pub(super) fn has_room(&self, held: usize, len: usize) -> bool {
+        self.buffered + (held + len) as u64 <= self.limits.max_buffered
+    }
+}

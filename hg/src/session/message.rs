@@ -1,0 +1,71 @@
+//! Messages longer than a frame: cutting them up, and putting them together.
+
+use petasos_na::frame::{Head, violation};
+use petasos_na::{Payload, Result, copy, out_of_memory};
+use zerocopy::IntoBytes;
+
+use super::outbox::{Outbox, Wire};
+
+/// A message on its way out.
+pub(super) struct Outgoing {
+    pub slot: u16,
+    pub payload: Payload,
+    /// How much of it has left.
+    pub sent: usize,
+}
+
+impl Outgoing {
+    /// Sends the next frame, which begins with `head`. Returns its bytes, or 0 if it has to wait.
+    pub fn send(&mut self, head: Head, outbox: &mut Outbox, wire: &mut impl Wire) -> usize {
+        let sent = outbox.send(wire, head.as_bytes(), &self.payload[self.sent..]).unwrap_or(0);
+        self.sent += sent;
+        sent
+    }
+
+    pub fn has_left(&self) -> bool {
+        self.sent == self.payload.len()
+    }
+}
+
+/// A message on its way in. It takes new memory only as its bytes arrive, whatever length it claims.
+pub(super) struct Incoming {
+    pub head: Head,
+    missing: usize,
+    /// The bytes so far, or why they are being discarded.
+    pub bytes: Result<Payload>,
+    /// Whether any came since this was last asked.
+    grew: bool,
+}
+
+impl Incoming {
+    pub fn new(head: Head) -> Self {
+        Self { head, missing: head.len.get() as usize, bytes: Ok(Payload::default()), grew: true }
+    }
+
+    pub fn held(&self) -> usize {
+        self.bytes.as_ref().map_or(0, |bytes| bytes.capacity().min(self.head.len.get() as usize))
+    }
+
+    /// Whether nothing has been added since this was last asked.
+    pub fn is_starved(&mut self) -> bool {
+        !std::mem::take(&mut self.grew)
+    }
+
+    /// Adds a part, and returns whether the message is whole.
+    pub fn extend(&mut self, part: &[u8]) -> Result<bool> {
+        let (missing, len) = (self.missing.checked_sub(part.len()), self.head.len.get() as usize);
+        self.missing = missing.ok_or_else(|| violation("a message is longer than it said"))?;
+        self.grew |= !part.is_empty();
+        if let Ok(bytes) = &mut self.bytes {
+            bytes.reuse_for(len);
+            let short = bytes.capacity() - bytes.len() < part.len();
+            let growth = part.len() + self.missing.min(3 * (bytes.len() + part.len()));
+            if short && bytes.try_reserve_exact(growth).is_err() {
+                self.bytes = Err(out_of_memory(len));
+            } else {
+                copy::append(bytes, part);
+            }
+        }
+        Ok(self.missing == 0)
+    }
+}

@@ -1,0 +1,368 @@
+//! A session: what two engines say to each other over one link, as a state machine.
+//!
+//! Frames and ticks go in; frames and events come out. It does no I/O, reads no clock, takes no lock
+//! and holds no reference to its reactor, so its tests join two with a pair of queues.
+
+mod callee;
+mod caller;
+mod context;
+mod frames;
+mod handshake;
+mod liveness;
+mod message;
+mod outbox;
+mod peer;
+#[cfg(test)]
+mod tests;
+
+use petasos_bulk::OperationId;
+use petasos_bulk::protocol::{self, Path, Resources, Transfers};
+use petasos_bulk::shares::Tenant;
+use petasos_na::frame::{Head, take, violation};
+use petasos_na::provider::{MIN_FRAME, PLACED_HEAD};
+use petasos_na::{Error, Payload, Result};
+
+use self::callee::Callee;
+pub(crate) use self::callee::{Inbound, cancelled, shutting_down};
+use self::caller::{Caller, Nesting};
+pub(crate) use self::caller::{Outbound, too_deep};
+pub(crate) use self::context::{Context, Event, Intake};
+pub(crate) use self::frames::MAX_DEPTH;
+use self::frames::features;
+pub(crate) use self::handshake::{Greeting, Handshake, Identity};
+pub(crate) use self::liveness::tick_length;
+use self::liveness::{Liveness, Need, Signs};
+use self::outbox::Outbox;
+pub(crate) use self::outbox::Wire;
+pub use self::peer::{PeerId, PeerInfo};
+
+/// The bytes that one session may send in one turn.
+const TURN: usize = 1 << 20;
+/// Room for control frames beyond one for each call: for fragments, pings and the handshake.
+const SPARE_FRAMES: usize = 1024;
+
+#[derive(Default)]
+pub(crate) struct Session {
+    phase: Phase,
+    /// The reactor's number for the peer.
+    tenant: Tenant,
+    /// Whether the peer is this engine itself.
+    own: bool,
+    outbox: Outbox,
+    caller: Caller,
+    callee: Callee,
+    transfers: Transfers,
+    liveness: Liveness,
+}
+
+#[derive(Default)]
+enum Phase {
+    #[default]
+    Connecting,
+    Greeting(Box<Handshake>),
+    Ready,
+}
+
+/// What a frame brought, beside any events.
+pub(crate) enum Received<'a> {
+    Request(Inbound),
+    /// The reply to one of our calls, which may have been given up.
+    Reply(OperationId, &'a [u8]),
+    /// The peer has proved who it is. If it is the one meant, [`Session::establish`] follows.
+    Greeted(Box<Greeting>),
+    /// Anything else. It may have left something to send.
+    Other,
+}
+
+/// How a turn of sending ended.
+#[derive(Default)]
+pub(crate) struct Turn {
+    /// Whether any request or long reply got further.
+    pub sent_messages: bool,
+    /// Whether it needs another.
+    pub unfinished: bool,
+}
+
+impl Session {
+    pub fn new(tenant: Tenant) -> Self {
+        Self { tenant, ..Self::default() }
+    }
+
+    /// Begins again with another connection, before the handshake is over. What is queued stays.
+    pub fn reconnect(&mut self) {
+        (self.phase, self.outbox, self.liveness) = Default::default();
+    }
+
+    /// Begins the handshake on a connection that came up, unless it has begun. With none, the
+    /// session can only say goodbye.
+    pub fn greet(&mut self, handshake: Option<Handshake>, max_frame: usize) {
+        if let Phase::Connecting = self.phase {
+            self.outbox = Outbox::new(max_frame);
+            handshake.iter().for_each(|handshake| self.outbox.push(handshake.hello()));
+            self.phase = handshake.map(Box::new).map_or(Phase::Connecting, Phase::Greeting);
+        }
+    }
+
+    /// Ends the handshake. `path` says what the provider can do; the peer's part is filled in here.
+    pub fn establish(&mut self, greeting: &Greeting, own: bool, path: Path) {
+        let nesting = match greeting.features & features::NESTING {
+            _ if own => Nesting::Unbounded,
+            0 => Nesting::Unknown,
+            _ => Nesting::Reserve,
+        };
+        self.caller.establish(greeting.credits, greeting.max_message, nesting);
+        self.callee.establish(greeting.max_message, nesting);
+        let lists = greeting.features & features::RANGE_LISTS != 0;
+        self.transfers.establish(Path { lists, incarnation: greeting.incarnation, ..path });
+        (self.phase, self.own) = (Phase::Ready, own);
+    }
+
+    #[inline]
+    pub fn is_ready(&self) -> bool {
+        matches!(self.phase, Phase::Ready)
+    }
+
+    pub fn is_own(&self) -> bool {
+        self.own
+    }
+
+    /// Acts on a frame. An error ends the link.
+    #[inline]
+    pub fn handle_frame<'a>(&mut self, frame: &'a [u8], cx: &mut Context) -> Result<Received<'a>> {
+        self.liveness.on_frame(true);
+        let mut rest = frame;
+        let head: Head = take(&mut rest)?;
+        match head.kind {
+            frames::REQUEST if self.is_ready() => {
+                let call = self.callee.on_request(head, rest, &mut self.outbox, cx)?;
+                Ok(call.map_or(Received::Other, Received::Request))
+            }
+            frames::REPLY if self.is_ready() && head.len.get() as usize == rest.len() => {
+                Ok(Received::Reply(self.caller.on_reply(head.slot.get())?, rest))
+            }
+            _ => self.handle_other_frame(head, frame, cx),
+        }
+    }
+
+    /// These are apart so that a small call does not pay for their registers and stack.
+    #[inline(never)]
+    fn handle_other_frame(
+        &mut self,
+        head: Head,
+        frame: &[u8],
+        cx: &mut Context,
+    ) -> Result<Received<'static>> {
+        let rest = &frame[size_of::<Head>()..];
+        match (head.kind, &mut self.phase) {
+            (kind, _) if kind == 0 || kind > *protocol::KINDS.end() => {
+                return Err(frames::unknown(head));
+            }
+            (frames::BYE, _) => {
+                return Err(head.read_error(rest).context("the peer closed the link"));
+            }
+            (_, Phase::Connecting) => return Err(violation("a frame came before the connection")),
+            (_, Phase::Greeting(handshake)) => {
+                let step = handshake.handle(frame)?;
+                step.send.into_iter().for_each(|proof| self.outbox.push(proof));
+                return Ok(step.ready.map(Box::new).map_or(Received::Other, Received::Greeted));
+            }
+            (frames::HELLO | frames::PROOF, _) => return Err(violation("a second handshake")),
+            (frames::REQUEST_MORE, _) => {
+                let call = self.callee.on_request_more(rest, &mut self.outbox, cx)?;
+                return Ok(call.map_or(Received::Other, Received::Request));
+            }
+            (frames::REPLY, _) => self.caller.on_long_reply(head, rest, cx)?,
+            (frames::REPLY_MORE, _) => self.caller.on_reply_more(rest, cx)?,
+            (frames::FAILURE, _) => self.caller.on_failure(head, rest, cx)?,
+            (frames::CANCEL, _) => {
+                self.callee.on_cancel(head.slot.get(), self.tenant, &mut self.outbox, cx)
+            }
+            (frames::PING, _) => self.outbox.push(Head::bare(frames::PONG, 0).with(&[])),
+            (frames::PONG, _) => {}
+            _ => self.transfers(|transfers| transfers.handle_frame(head, rest, &mut cx.bulk))?,
+        }
+        Ok(Received::Other)
+    }
+
+    /// Notes that a frame has begun to arrive, with `len` bytes after its head. An error ends the link.
+    #[inline]
+    pub fn on_frame_begun(&mut self, len: usize) -> Result<()> {
+        self.liveness.on_frame(false);
+        // Only a peer that has been admitted may have the provider collect a long one.
+        let allowed = self.is_ready() || PLACED_HEAD + len <= MIN_FRAME;
+        if allowed { Ok(()) } else { Err(handshake::foreign_handshake()) }
+    }
+
+    /// As `Sink::place`.
+    #[inline]
+    pub fn place<'a>(
+        &'a mut self,
+        head: Head,
+        len: usize,
+        bulk: &'a mut Resources,
+    ) -> Option<&'a mut [u8]> {
+        self.transfers.place(head, len, bulk)
+    }
+
+    /// As `Sink::placed`. An error ends the link.
+    pub fn placed(&mut self, head: Head, len: usize, bulk: &mut Resources) -> Result<()> {
+        self.liveness.on_frame(true);
+        self.transfers(|transfers| transfers.placed(head, len, bulk))
+    }
+
+    /// Acts on its transfers, and queues the frames that come of that.
+    pub fn transfers<R>(&mut self, act: impl FnOnce(&mut Transfers) -> R) -> R {
+        let result = act(&mut self.transfers);
+        self.outbox.append(self.transfers.control_frames());
+        result
+    }
+
+    /// Starts a call, and returns its slot if it did not have to wait. It ends with a reply or an event.
+    #[inline]
+    pub fn call(
+        &mut self,
+        call: &Outbound,
+        payload: &mut Payload,
+        wire: &mut impl Wire,
+        cx: &mut Context,
+    ) -> Option<u16> {
+        self.caller.call(call, payload, &mut self.outbox, wire, cx)
+    }
+
+    /// Gives a call up, and returns whether it may have run.
+    pub fn abort_call(&mut self, id: OperationId, slot: Option<u16>) -> bool {
+        self.caller.abort(id, slot, &mut self.outbox)
+    }
+
+    /// Answers the peer's call with this slot and serial number. Returns whether all of that is done,
+    /// or needs a turn of sending.
+    #[inline]
+    pub fn reply(
+        &mut self,
+        call: (u16, u64),
+        payload: &mut Payload,
+        wire: &mut impl Wire,
+        cx: &mut Context,
+    ) -> bool {
+        self.callee.reply(call, payload, &mut self.outbox, wire, cx)
+    }
+
+    /// Answers it with `error` instead.
+    pub fn fail(&mut self, call: (u16, u64), error: &Error) {
+        self.callee.fail(call, error, &mut self.outbox);
+    }
+
+    /// Answers all of the peer's calls with `error`.
+    pub fn fail_all(&mut self, error: &Error) {
+        self.callee.fail_all(error, &mut self.outbox);
+    }
+
+    /// Takes a turn of sending. Control frames go first. Requests, long replies and bulk data then
+    /// get a frame each, so that nothing small waits for the whole of something large.
+    pub fn send(&mut self, wire: &mut impl Wire, cx: &mut Context) -> Result<Turn> {
+        let (mut turn, mut total) = (Turn::default(), 0);
+        loop {
+            self.transfers(|transfers| transfers.advance(wire.rma(), cx.now, &mut cx.bulk));
+            let controls = self.outbox.pump(wire);
+            let messages = self.caller.pump(&mut self.outbox, wire, cx)
+                + self.callee.pump(&mut self.outbox, wire, cx);
+            let data = self
+                .transfers
+                .send_data(&mut cx.bulk, |head, body| self.outbox.send(wire, head, body));
+            self.outbox.append(self.transfers.control_frames());
+            let sent = controls + messages + data.map_or(0, |len| PLACED_HEAD + len);
+            (turn.sent_messages, total) = (turn.sent_messages || messages > 0, total + sent);
+            if sent == 0 || total >= TURN {
+                turn.unfinished = sent > 0;
+                break;
+            }
+        }
+        // A peer that keeps to its credits cannot make the queue longer than this.
+        let calls =
+            cx.limits.max_calls_per_peer + usize::from(MAX_DEPTH) + 2 * self.caller.credits();
+        if self.outbox.queued() > calls + SPARE_FRAMES && !self.own {
+            return Err(violation("the peer asks for more without reading the answers"));
+        }
+        Ok(turn)
+    }
+
+    /// Says that the wire, which was full, has room.
+    pub fn on_writable(&mut self) {
+        self.outbox.on_writable();
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.outbox.is_full()
+    }
+
+    /// Whether some of our calls, or a part of one, have yet to leave.
+    #[inline]
+    pub fn has_unsent_calls(&self) -> bool {
+        self.caller.has_unsent()
+    }
+
+    /// How many of our calls wait for a slot.
+    #[inline]
+    pub fn queued_calls(&self) -> usize {
+        self.caller.queued()
+    }
+
+    /// Whether any reply or one-way call has yet to leave.
+    pub fn has_unsent(&self) -> bool {
+        self.caller.has_unsent()
+            || self.is_ready() && (self.callee.has_unsent() || self.outbox.queued() > 0)
+    }
+
+    /// How many of the peer's calls wait or run.
+    pub fn serving(&self) -> usize {
+        self.callee.serving()
+    }
+
+    /// Whether our transfers or our handlers' calls wait for the peer, and none has got any further
+    /// since this was last asked.
+    pub fn is_held_up(&mut self) -> bool {
+        self.caller.is_held_up() | self.transfers.is_held_up()
+    }
+
+    /// Whether any work is outstanding, in either direction.
+    pub fn is_busy(&self) -> bool {
+        self.caller.is_busy() || self.callee.is_busy() || self.transfers.is_busy() || self.is_full()
+    }
+
+    /// Has the peer prove that it lives, although there is no work.
+    pub fn probe(&mut self) {
+        self.liveness.probe();
+    }
+
+    /// Lets a [`tick_length`] pass, and returns whether it needs another. An error ends the link.
+    pub fn tick(&mut self, unused: bool, cx: &mut Context) -> Result<bool> {
+        self.callee.expire_incoming(cx);
+        let overdue = self.transfers.tick(tick_length(&cx.limits), &cx.bulk);
+        let stuck = self.outbox.is_stuck() | self.caller.is_starved() | self.callee.is_starved();
+        let signs = Signs { ready: self.is_ready(), busy: self.is_busy(), stuck, unused, overdue };
+        let need = self.liveness.tick(signs, &cx.limits)?;
+        match need {
+            Need::PingAndTick => self.outbox.push(Head::bare(frames::PING, 0).with(&[])),
+            Need::Tick => {}
+            Need::Nothing => {
+                self.caller.shrink();
+                self.callee.shrink();
+                self.outbox.shrink();
+            }
+        }
+        Ok(need != Need::Nothing)
+    }
+
+    /// Tells the peer why its link ends, if there is room to.
+    pub fn say_goodbye(&mut self, cause: &Error, wire: &mut impl Wire) {
+        self.outbox.push(Head::error(frames::BYE, 0, cause));
+        self.outbox.pump(wire);
+    }
+
+    /// Ends all that it holds, by events, after the connection has closed.
+    pub fn close(&mut self, cause: &Error, cx: &mut Context) {
+        self.caller.close(cause, cx);
+        self.callee.close(self.tenant, cx);
+        self.transfers.close(cause, &mut cx.bulk);
+    }
+}

@@ -1,0 +1,90 @@
+//! Handing a session's frames to its connection. Control frames are never overtaken.
+
+use std::collections::VecDeque;
+
+use petasos_na::Payload;
+use petasos_na::provider::{Full, Rma};
+
+/// Where a session's output goes: a provider's connection, or in a test a vector.
+pub(crate) trait Wire {
+    /// As `Provider::send`.
+    fn send(&mut self, head: &[u8], body: &[u8]) -> Result<(), Full>;
+    /// As `Provider::rma`.
+    fn rma(&mut self) -> Option<&mut dyn Rma>;
+}
+
+#[derive(Default)]
+pub(super) struct Outbox {
+    /// Short frames, which never wait for credits.
+    control: VecDeque<Payload>,
+    /// 0 until the connection is up.
+    max_frame: usize,
+    /// Whether the wire refused a frame, and has not yet said that there is room.
+    full: bool,
+    /// Whether the wire took a frame since this was last asked.
+    moved: bool,
+}
+
+impl Outbox {
+    pub fn new(max_frame: usize) -> Self {
+        Self { max_frame, ..Self::default() }
+    }
+
+    pub fn queued(&self) -> usize {
+        self.control.len()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.full
+    }
+
+    pub fn on_writable(&mut self) {
+        self.full = false;
+    }
+
+    /// Whether the wire is full, and has taken nothing since this was last asked.
+    pub fn is_stuck(&mut self) -> bool {
+        !std::mem::take(&mut self.moved) && self.full
+    }
+
+    pub fn push(&mut self, frame: Payload) {
+        self.control.push_back(frame);
+    }
+
+    pub fn append(&mut self, frames: &mut VecDeque<Payload>) {
+        if !frames.is_empty() {
+            self.control.append(frames);
+        }
+    }
+
+    /// Sends `head` with as much of `body` as fits into a frame, and returns how much that was,
+    /// unless the frame has to wait.
+    #[inline]
+    pub fn send(&mut self, wire: &mut impl Wire, head: &[u8], body: &[u8]) -> Option<usize> {
+        if self.full || !self.control.is_empty() {
+            return None;
+        }
+        let part = &body[..body.len().min(self.max_frame - head.len())];
+        self.full = wire.send(head, part).is_err();
+        self.moved |= !self.full;
+        (!self.full).then_some(part.len())
+    }
+
+    /// Sends what control frames it can, and returns their bytes.
+    pub fn pump(&mut self, wire: &mut impl Wire) -> usize {
+        let mut sent = 0;
+        while let Some(frame) = self.control.front().filter(|_| !self.full && self.max_frame > 0) {
+            self.full = wire.send(frame, &[]).is_err();
+            if !self.full {
+                (sent, self.moved) = (sent + frame.len(), true);
+                self.control.pop_front();
+            }
+        }
+        sent
+    }
+
+    /// Frees the room that a burst took.
+    pub fn shrink(&mut self) {
+        self.control.shrink_to(4);
+    }
+}
