@@ -3,6 +3,9 @@
 //! Waiters are served by [`Shares`]. Beyond its own buffers a pool lends stand-ins from the heap, in
 //! two cases: for the buffers of a stalled tenant, and when every holder waits for one more.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::{Deref, DerefMut};

@@ -47,7 +47,8 @@ enum State {
     Orphaned,
 }
 
-impl Provider for Loopback {
+// SAFETY: it has no one-sided access, and reports no completion.
+unsafe impl Provider for Loopback {
     fn caps(&self) -> Caps {
         Caps { reports_death: true }
     }

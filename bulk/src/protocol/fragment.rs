@@ -382,6 +382,11 @@ impl Fragment {
     /// Ends its grant, and lets go of its memory.
     pub fn let_go(&mut self, cx: &mut Context<'_>) {
         self.end_grant(cx);
+        if let Step::Sending(_) = self.step {
+            // The next fragment in its slot must not inherit its turn.
+            let turn = cx.queues.sending.iter().position(|it| *it == (self.id.side, self.id.slot));
+            turn.and_then(|turn| cx.queues.sending.remove(turn));
+        }
         self.stage
             .take()
             .into_iter()

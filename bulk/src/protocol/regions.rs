@@ -179,8 +179,11 @@ impl Regions {
         matches!(self.table.get(pin.region).expect(PINNED).life, Life::Retired(_))
     }
 
+    /// A peer may yet read it, so it must never be reused, not even after the engine is gone.
     pub fn strand(&mut self, pin: &Pin) {
-        self.table.get_mut(pin.region).expect(PINNED).stranded = true;
+        let region = self.table.get_mut(pin.region).expect(PINNED);
+        region.stranded = true;
+        region.memory.leak();
     }
 
     /// Shuts peers out of a region, stops what touches it, and then gives its memory to `heir`.
@@ -223,14 +226,10 @@ impl Regions {
     }
 
     fn release(&mut self, id: RegionId, endpoints: &mut impl Endpoints) -> Option<Event> {
-        let Some(&Region { life: Life::Retired(heir), stranded, ref memory, .. }) =
-            self.table.get(id)
-        else {
+        let Some(&Region { life: Life::Retired(heir), stranded, .. }) = self.table.get(id) else {
             unreachable!("a region is released once, after it is retired")
         };
         if stranded {
-            // A peer may yet read it, so it must never be reused, not even after the engine is gone.
-            memory.leak();
             return Some(Event::Stranded(heir));
         }
         let region = self.table.remove(id)?;

@@ -50,7 +50,8 @@ impl Resources {
     /// [`Transfers`](super::Transfers) are told of them must be true:
     ///
     /// - An endpoint's number always means the same provider, and a [`Path`](super::Path) describes
-    ///   the provider and connection that it is used with.
+    ///   the provider and connection that it is used with. A link's transfers get no other
+    ///   resources than these.
     /// - [`completed`](Self::completed) repeats a provider's report, and a link's transfers are
     ///   closed only after its connection.
     /// - The providers are dropped before [`close`](Self::close), and before this is.

@@ -34,6 +34,11 @@ impl Staging {
         self.ours >= CROWDED
     }
 
+    #[cfg(test)]
+    pub fn ours(&self) -> usize {
+        self.ours
+    }
+
     /// A buffer of at least `len` bytes.
     pub fn take(&mut self, len: usize, side: Side) -> Result<Vec<u8>> {
         let mut stage = self.spare.pop().unwrap_or_default();

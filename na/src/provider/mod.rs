@@ -67,7 +67,13 @@ pub struct Credentials {
 pub struct Full;
 
 /// A transport.
-pub trait Provider: Send {
+///
+/// # Safety
+///
+/// If [`rma`](Self::rma) gives any, it is always the same, and its promises cover this provider's
+/// `poll`, `close` and drop too. A wrapper that hands out its carrier's passes those on, with the
+/// carrier's names for connections, and no provider makes up a completion.
+pub unsafe trait Provider: Send {
     /// What this provider can do.
     fn caps(&self) -> Caps;
 
@@ -114,9 +120,6 @@ pub trait Provider: Send {
     fn descriptor(&self) -> Option<BorrowedFd<'_>>;
 
     /// One-sided access, if the provider has it. The answer never changes.
-    ///
-    /// The promises of [`Rma`] cover this provider's `poll`, `close` and drop too. A wrapper that
-    /// hands out its carrier's must pass those on, and make up no completion.
     fn rma(&mut self) -> Option<&mut dyn Rma> {
         None
     }

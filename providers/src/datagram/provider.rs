@@ -326,7 +326,8 @@ impl<C: Carrier> Reliable<C> {
     }
 }
 
-impl<C: Carrier> Provider for Reliable<C> {
+// SAFETY: it has no one-sided access, and reports no completion.
+unsafe impl<C: Carrier> Provider for Reliable<C> {
     fn caps(&self) -> Caps {
         Caps { reports_death: false }
     }

@@ -152,7 +152,8 @@ struct Stack<L> {
     direct: Option<Direct>,
 }
 
-impl<L: Layer> Provider for Stack<L> {
+// SAFETY: it passes `poll`, `close` and drop on to its carrier, as its `Layer` promises.
+unsafe impl<L: Layer> Provider for Stack<L> {
     fn caps(&self) -> Caps {
         self.carrier.caps()
     }

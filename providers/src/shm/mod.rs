@@ -257,7 +257,8 @@ impl Shm {
     }
 }
 
-impl Provider for Shm {
+// SAFETY: `poll`, `close` and drop keep the promises of its `Rma`.
+unsafe impl Provider for Shm {
     fn caps(&self) -> Caps {
         Caps { reports_death: true }
     }

@@ -58,7 +58,8 @@ impl Drop for Port {
     }
 }
 
-impl Provider for Port {
+// SAFETY: `poll`, `close` and drop keep the promises of its `Rma`.
+unsafe impl Provider for Port {
     fn caps(&self) -> Caps {
         Caps { reports_death: true }
     }

@@ -212,7 +212,8 @@ fn socket_for(address: SocketAddr) -> io::Result<ParentOnly<Socket>> {
     ParentOnly::open(|| Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None))
 }
 
-impl Provider for Tcp {
+// SAFETY: it has no one-sided access, and reports no completion.
+unsafe impl Provider for Tcp {
     fn caps(&self) -> Caps {
         Caps { reports_death: true }
     }

@@ -409,7 +409,8 @@ impl<C: Connector> Fabric<C> {
     }
 }
 
-impl<C: Connector> Provider for Fabric<C> {
+// SAFETY: `poll`, `close` and drop keep the promises of its `Rma`.
+unsafe impl<C: Connector> Provider for Fabric<C> {
     fn caps(&self) -> Caps {
         Caps { reports_death: C::REPORTS_DEATH }
     }
