@@ -1,12 +1,11 @@
 //! What the fuzz targets share.
 
+pub mod wiretap;
+
 use std::io;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
-use petasos::{Counters, DeviceMemory, Limits, SimFabric};
-use petasos_na::engine::{Node, Options, PeerChange, Reply, Request, Requests, Service, World};
-use petasos_na::provider::Transports;
+use petasos::{Counters, DeviceMemory, SimFabric};
 
 /// Every kind of one-sided access, and none.
 pub const FABRICS: [SimFabric; 5] = [
@@ -69,41 +68,6 @@ impl DeviceMemory for Strict {
     fn copy_from_host(&self, offset: u64, from: &[u8]) -> io::Result<()> {
         self.0.lock().unwrap()[offset as usize..][..from.len()].copy_from_slice(from);
         Ok(())
-    }
-}
-
-/// An engine below the RPC layer, whose requests and replies are any bytes.
-pub fn raw_engine(
-    transports: Box<dyn Transports>,
-    listen: &str,
-    limits: Limits,
-    secret: Option<Vec<u8>>,
-    world: Option<Arc<World>>,
-) -> (Arc<Node>, Arc<Inbox>) {
-    let (listen, spin) = (vec![listen.parse().unwrap()], Duration::ZERO);
-    let node = Node::new(Options { limits, transports, listen, secret, spin, world }).unwrap();
-    let inbox = Arc::<Inbox>::default();
-    node.set_service(Box::new(Postman(inbox.clone()))).unwrap();
-    (node, inbox)
-}
-
-/// What a raw engine has been handed.
-#[derive(Default)]
-pub struct Inbox {
-    pub requests: Mutex<Vec<Request>>,
-    pub changes: Mutex<Vec<PeerChange>>,
-}
-
-struct Postman(Arc<Inbox>);
-
-impl Service for Postman {
-    fn serve(&mut self, requests: &mut Requests, _: &mut Vec<Reply>) {
-        self.0.requests.lock().unwrap().extend(requests.iter_mut().map(|(_, it)| it.clone()));
-    }
-
-    fn peer_changed(&mut self, change: PeerChange) {
-        change.error.iter().for_each(assert_printable);
-        self.0.changes.lock().unwrap().push(change);
     }
 }
 

@@ -1,7 +1,7 @@
 //! Addresses as a peer supplies them, in a handshake or a handle.
 #![no_main]
 
-use petasos::{Addr, TransportConfig};
+use petasos::{Addr, Config};
 use petasos_fuzz::assert_printable;
 use petasos_na::provider::{Role, Transports, endpoints};
 use petasos_providers::Table;
@@ -13,7 +13,8 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     };
     assert_printable(&addr);
     assert_eq!(addr.to_string().parse().as_ref(), Ok(&addr));
-    let table = Table::new(TransportConfig::default());
+    let Config { transports, spin, limits, .. } = Config::default();
+    let table = Table::new(transports, spin, limits.bulk_window);
     for endpoint in endpoints(&addr) {
         // In this role nothing is looked up or sent. But libfabric might ask the network.
         if endpoint.scheme().starts_with("ofi") || endpoint.scheme().starts_with("verbs") {

@@ -2,16 +2,14 @@
 #![no_main]
 
 use std::collections::{BTreeMap, HashSet};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
 use petasos::{
-    Addr, Bytes, Engine, Error, Limits, Peer, RemoteAtomics, RemoteRead, RemoteWrite, Rpc,
+    Addr, Bytes, Engine, Error, Peer, PeerEvent, RemoteAtomics, RemoteRead, RemoteWrite, Rpc, Sim,
 };
-use petasos_fuzz::{Inbox, Input, assert_printable, overlay, raw_engine};
-use petasos_na::engine::{Finish, Node, Outcome, Reply, Target, Work};
-use petasos_na::provider::Role;
-use petasos_providers::Table;
+use petasos_fuzz::wiretap::{REPLY, Tap, tapped};
+use petasos_fuzz::{Input, assert_printable, overlay};
 use serde::{Deserialize, Serialize};
 
 /// Every shape that serde has, and every type of the library's that can be sent.
@@ -34,72 +32,57 @@ enum Value {
 
 const ECHO: Rpc<Value, Value> = Rpc::new("echo");
 
+/// With its header, a message of this length fits the tap's log.
+const MAX_LEN: usize = 4000;
+
 struct Pair {
-    engine: Engine,
-    to_raw: Peer,
-    raw: Arc<Node>,
-    inbox: Arc<Inbox>,
-    to_engine: Target,
+    peer: Peer,
+    client: (Engine, Arc<Mutex<Tap>>),
+    server: (Engine, Arc<Mutex<Tap>>),
 }
 
-/// Both are on the simulated network of this process. Their links must outlive every input.
+/// Their link must outlive every input.
 static PAIR: LazyLock<Pair> = LazyLock::new(|| {
-    let engine = Engine::builder().listen("sim://engine").background(false).build().unwrap();
+    let sim = Sim::new(1);
+    let (client, server) = (tapped(&sim, |it| it), tapped(&sim, |it| it.listen("sim://server")));
     for rpc in [ECHO, ECHO.version(3), ECHO.service(2)] {
-        engine.register(rpc, async |_, value| Ok(value)).unwrap();
+        server.0.register(rpc, async |_, value| Ok(value)).unwrap();
     }
-    let table = Box::new(Table::new(Default::default()));
-    let (raw, inbox) = raw_engine(table, "sim://raw", Limits::default(), None, None);
-    let to_engine = raw.dial(engine.addr(), Role::Connect).unwrap();
-    Pair { to_raw: engine.peer(raw.addr()).unwrap(), engine, raw, inbox, to_engine }
+    // A panic here would be caught.
+    let observer = |event| {
+        if let PeerEvent::Disconnected { cause, .. } = event {
+            eprintln!("the link has ended: {cause}");
+            std::process::abort();
+        }
+    };
+    server.0.on_peer_event(observer).unwrap();
+    Pair { peer: client.0.peer("sim://server").unwrap(), client, server }
 });
 
 impl Pair {
-    fn until(&self, mut condition: impl FnMut() -> bool) {
-        while !condition() {
-            self.engine.progress(Duration::ZERO).unwrap();
-            self.raw.progress(Duration::ZERO).unwrap();
-        }
-    }
-
-    /// Sends the engine a request, and returns its reply.
-    fn request(&self, bytes: Vec<u8>) -> petasos::Result<Vec<u8>> {
-        let (target, payload) = (self.to_engine.clone(), bytes.into());
-        let work = Work::Call { target, name: "raw", one_way: false, payload };
-        let take = |outcome| match outcome {
-            Outcome::Reply(reply, _) => Ok(reply.to_vec()),
-            other => panic!("{other:?}"),
-        };
-        let call = self.raw.clone().operation(work, Finish::Plain(take)).start();
-        self.until(|| call.is_finished());
-        call.wait()
-    }
-
-    /// Answers a call of the engine's, and returns whether it made sense of that.
-    fn reply(&self, bytes: Vec<u8>) -> bool {
-        let call = self.to_raw.call(ECHO, &Value::Unit).start();
-        self.until(|| !self.inbox.requests.lock().unwrap().is_empty());
-        let request = self.inbox.requests.lock().unwrap().pop().unwrap();
-        self.raw.answer(Reply::new(request.call, Ok(bytes.into())));
-        self.until(|| call.is_finished());
-        call.wait().map_err(assert_printable).is_ok()
+    /// Makes a call, whose request or reply `tap` replaces. Returns the reply that the server sent,
+    /// if it sent one, and whether the client made sense of it.
+    fn call(&self, tap: &Mutex<Tap>, message: Vec<u8>) -> (Option<Vec<u8>>, bool) {
+        tap.lock().unwrap().message = Some(message);
+        let understood =
+            self.peer.call(ECHO, &Value::Unit).wait().map_err(assert_printable).is_ok();
+        let [_, log] =
+            [&self.client, &self.server].map(|it| std::mem::take(&mut it.1.lock().unwrap().log));
+        (log.iter().find(|frame| frame[0] == REPLY).map(|frame| frame[8..].to_vec()), understood)
     }
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let (mut input, pair) = (Input(input), &*PAIR);
+    let (mut input, pair) = (Input(&input[..input.len().min(MAX_LEN)]), &*PAIR);
     match input.byte() % 3 {
-        0 => _ = pair.reply(input.0.to_vec()),
-        1 => _ = pair.request(input.0.to_vec()).map_err(assert_printable),
+        0 => _ = pair.call(&pair.server.1, input.0.to_vec()),
+        1 => _ = pair.call(&pair.client.1, input.0.to_vec()),
         _ => {
             let mut request = [&ECHO.id().to_le_bytes()[..], &[0, 0, 1, 0]].concat();
             overlay(&mut request, 8, &[input.byte(), 0, input.byte()]);
             request.extend_from_slice(input.0);
-            match pair.request(request) {
-                Ok(echo) => assert!(pair.reply(echo), "the engine cannot read what it wrote"),
-                Err(error) => assert_printable(error),
-            }
+            let (echo, understood) = pair.call(&pair.client.1, request);
+            assert!(echo.is_none() || understood, "the engine cannot read what it wrote");
         }
     }
-    assert!(pair.inbox.changes.lock().unwrap().iter().all(|change| change.error.is_none()));
 });

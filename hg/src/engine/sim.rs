@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use petasos_na::provider::Time;
+use petasos_na::provider::{Time, Transports};
 use petasos_na::{Error, ErrorKind, Result};
 use petasos_providers::sim::{Audit, Network, NodeId, SimFabric, SimFaults};
 
@@ -45,7 +45,11 @@ pub struct Sim {
     fabric: SimFabric,
     /// Where each engine is on the network, by its incarnation.
     nodes: Arc<Mutex<BTreeMap<u64, NodeId>>>,
+    wrap: Wrap,
 }
+
+/// What a new engine's transports pass through.
+type Wrap = fn(Box<dyn Transports>) -> Box<dyn Transports>;
 
 impl Sim {
     /// A simulation whose every choice follows from `seed`, with the default fabric and faults.
@@ -56,7 +60,14 @@ impl Sim {
     /// The same, with another kind of one-sided access, or none.
     pub fn with_fabric(seed: u64, fabric: SimFabric) -> Self {
         let (world, network) = (World::new(seed), Network::new(seed));
-        Self { began: world.now(), world, network, fabric, nodes: Arc::default() }
+        Self { began: world.now(), world, network, fabric, nodes: Arc::default(), wrap: |it| it }
+    }
+
+    /// Has the transports of later engines wrapped, so that a fuzz target can edit their frames.
+    #[cfg(feature = "fuzzing")]
+    #[doc(hidden)]
+    pub fn wrapping(self, wrap: Wrap) -> Self {
+        Self { wrap, ..self }
     }
 
     /// Begins to build an engine in this simulation. It can use only `sim://` addresses, whose
@@ -116,7 +127,8 @@ impl Sim {
     /// Makes an engine from `options`, with this simulation's clock and transport.
     pub(super) fn admit(&self, options: Options) -> Result<Arc<Reactor>> {
         let id = self.network.new_node();
-        let (transports, world) = (self.network.transports(id, self.fabric), self.world.clone());
+        let (transports, world) =
+            ((self.wrap)(self.network.transports(id, self.fabric)), self.world.clone());
         let reactor = Reactor::new(Options { transports, world: Some(world), ..options })?;
         lock(&self.nodes).insert(reactor.settings.incarnation, id);
         Ok(reactor)

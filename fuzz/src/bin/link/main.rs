@@ -1,4 +1,4 @@
-//! The whole link protocol: two engines call, answer, transfer, cancel and reclaim on a simulated
+//! The whole link protocol: two engines call, nest, answer, transfer, cancel and reclaim on a simulated
 //! network, while the input edits the frames between them, from the handshake on.
 //!
 //! Every operation must end by its deadline, no byte outside a handle may change, both engines must
@@ -6,17 +6,14 @@
 #![no_main]
 
 mod side;
-mod wiretap;
 
 use std::time::Duration;
 
-use petasos::SimFabric;
+use petasos::{Bytes, Sim, SimFabric};
+use petasos_fuzz::wiretap::Edit;
 use petasos_fuzz::{FABRICS, Input, assert_at_rest, overlay};
-use petasos_na::engine::World;
-use petasos_providers::sim::Network;
 
-use self::side::{Side, TIMEOUT};
-use self::wiretap::Edit;
+use self::side::{CALL, Side, TIMEOUT};
 
 const MAX_STEPS: usize = 100;
 
@@ -29,7 +26,7 @@ fn step(side: &mut Side, other: &mut Side, clock: &Side, command: u8, input: &mu
         5 => side.cancel(input.byte()),
         6 => side.reclaim(),
         7 | 8 => clock.sleep(Duration::from_micros(1 << (input.byte() % 22))),
-        9 if input.byte() == 0xff => side.node.shut_down(input.pick(&[Duration::ZERO, TIMEOUT])),
+        9 if input.byte() == 0xff => side.engine.shutdown(input.pick(&[Duration::ZERO, TIMEOUT])),
         9 | 10 => side.tap.lock().unwrap().extra.push(input.bytes().to_vec()),
         11 | 12 => {
             let mut tap = side.tap.lock().unwrap();
@@ -38,6 +35,7 @@ fn step(side: &mut Side, other: &mut Side, clock: &Side, command: u8, input: &mu
             overlay(&mut frame, input.byte().into(), input.bytes());
             tap.extra.push(frame);
         }
+        13 => side.nest(input),
         _ => {
             let edits = &mut side.tap.lock().unwrap().edits;
             edits.extend((0..input.byte() % 8).map(|_| Edit::Pass));
@@ -51,10 +49,15 @@ fn step(side: &mut Side, other: &mut Side, clock: &Side, command: u8, input: &mu
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let (mut input, world, network) = (Input(input), World::new(1), Network::new(1));
-    let (fabric, secret) = (input.pick(&FABRICS), input.pick(&[None, Some(b"secret")]));
-    let [mut a, mut b, newcomer] = ["sim://a", "sim://b", "sim://c"]
-        .map(|name| Side::new((&world, &network, fabric), name, secret.map(|it| it.to_vec())));
+    let mut input = Input(input);
+    let (fabric, secret) = (input.pick(&FABRICS), input.pick(&[false, true]));
+    let sim = Sim::with_fabric(1, fabric);
+    let [mut a, mut b, newcomer] =
+        ["sim://a", "sim://b", "sim://c"].map(|name| Side::new(&sim, name, secret));
+    // Where only one hides a feature, that one uses it against a peer that does not expect it.
+    for side in [&a, &b] {
+        side.tap.lock().unwrap().hidden_features = input.pick(&[0, 0, 0, 1, 2, 3]);
+    }
     for _ in 0..MAX_STEPS {
         let Some(command) = input.0.split_off_first() else { break };
         let (side, other) = if command & 1 == 0 { (&mut a, &mut b) } else { (&mut b, &mut a) };
@@ -66,24 +69,24 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         side.end_operations();
         *side.tap.lock().unwrap() = Default::default();
     }
-    // A peer that lies can keep a piece open for as long as it keeps its link.
-    network.partition(a.id, b.id);
+    // A peer that lies can keep a fragment open for as long as it keeps its link.
+    sim.partition(&a.engine, &b.engine).unwrap();
     newcomer.sleep(3 * TIMEOUT);
     for side in [&mut a, &mut b] {
         while side.answer(0) {
             newcomer.sleep(Duration::from_micros(1));
         }
         side.reclaim();
-        let counters = side.node.counters();
+        let counters = side.engine.stats().counters;
         assert_at_rest(&counters);
         assert!(counters.regions == 0 || fabric == SimFabric::Unfenced, "{counters:?}");
-        if side.node.progress(Duration::ZERO).is_ok() {
-            let call = newcomer.start_call(side, 1, false).unwrap();
+        if side.engine.progress(Duration::ZERO).is_ok() {
+            let call = newcomer.peer(side).unwrap().call(CALL, &Bytes::default()).start();
             newcomer.sleep(TIMEOUT / 8);
             assert!(side.answer(1) && call.wait().is_ok());
         }
     }
     // Where a borrower's word is the only proof, a lie makes the owner take memory back too soon.
-    let violation = network.audit().violation;
+    let violation = sim.audit().violation;
     assert!(violation.is_none_or(|what| what.contains("without a fence")), "{violation:?}");
 });

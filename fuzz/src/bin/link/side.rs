@@ -1,20 +1,18 @@
 //! One end of the link: an engine, the memory that it exposes, and what it has started.
 
+use std::fmt::Display;
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use petasos::{
-    BulkConfig, Device, ExposedAtomics, ExposedRead, ExposedWrite, Limits, Method, Pending,
-    Segments, SimFabric, Transfer,
+    Bytes, Call, Device, Engine, Error, ExposedAtomics, ExposedRead, ExposedWrite, Method, Peer,
+    PeerEvent, Pending, Responder, Rpc, Segments, Sim, Transfer,
 };
-use petasos_bulk::{Bulk, Route};
-use petasos_fuzz::{Inbox, Input, Strict, assert_printable, raw_engine};
-use petasos_na::engine::{Finish, Node, PeerChange, Reply, Target, Work, World};
-use petasos_na::provider::Role;
-use petasos_providers::sim::{Network, NodeId};
+use petasos_fuzz::wiretap::{Tap, tapped};
+use petasos_fuzz::{Input, Strict, assert_printable};
 
-use crate::wiretap::{Tap, Tapped};
-
+pub const CALL: Rpc<Bytes, Bytes> = Rpc::new("call");
 pub const TIMEOUT: Duration = Duration::from_secs(1);
 /// More than one one-sided operation, and than several frames.
 const LEN: usize = 70_000;
@@ -28,7 +26,7 @@ trait Started {
     fn end(self: Box<Self>);
 }
 
-impl<T> Started for Pending<T> {
+impl<T, E: From<Error> + Display> Started for Pending<T, E> {
     fn end(self: Box<Self>) {
         assert!(self.is_finished(), "an operation has outlived its deadline");
         let _ = self.wait().map_err(assert_printable);
@@ -41,14 +39,23 @@ struct Exposed {
     words: ExposedAtomics<u64>,
 }
 
+/// What its engine has handed it.
+#[derive(Default)]
+struct Inbox {
+    calls: Vec<(Call, Responder<Bytes>)>,
+    events: Vec<PeerEvent>,
+}
+
 pub struct Side {
-    pub id: NodeId,
-    pub node: Arc<Node>,
+    pub engine: Engine,
     pub tap: Arc<Mutex<Tap>>,
-    bulk: Arc<Bulk>,
-    inbox: Arc<Inbox>,
+    inbox: Arc<Mutex<Inbox>>,
     exposed: Option<Exposed>,
     started: Vec<Box<dyn Started>>,
+}
+
+fn message(len: u16) -> Bytes {
+    BYTES[..len.into()].into()
 }
 
 fn segments(len: usize) -> Segments<Vec<u8>> {
@@ -59,35 +66,49 @@ fn device(len: usize) -> Device<Strict> {
     Device::new(Strict::new(vec![UNTOUCHED; len]))
 }
 
+type Ranges = Vec<(Range<u64>, u64)>;
+
+fn start<B: Send + 'static>(
+    transfer: Transfer<B>,
+    (method, checksum, ranges): (Option<Method>, bool, Option<Ranges>),
+) -> Box<dyn Started> {
+    let transfer = method.into_iter().fold(transfer.checksum(checksum), Transfer::method);
+    Box::new(ranges.into_iter().fold(transfer, Transfer::ranges).start())
+}
+
 fn assert_edges(bytes: &[u8]) {
     assert!(bytes[..EDGE].iter().chain(&bytes[LEN - EDGE..]).all(|byte| *byte == UNTOUCHED));
 }
 
 impl Side {
-    pub fn new(
-        (world, network, fabric): (&Arc<World>, &Network, SimFabric),
-        name: &str,
-        secret: Option<Vec<u8>>,
-    ) -> Self {
-        // Low enough for a short input to meet each.
-        let mut limits = Limits::default();
-        (limits.timeout, limits.peer_timeout, limits.connect_timeout) = (TIMEOUT, TIMEOUT, TIMEOUT);
-        (limits.max_message_size, limits.max_buffered) = (40_000, 80_000);
-        (limits.max_calls_per_peer, limits.max_calls, limits.bulk_window) = (4, 2, 50_000);
-        let (id, tap) = (network.new_node(), Arc::default());
-        let transports = Tapped::new(network.transports(id, fabric), &tap);
-        let (node, inbox) = raw_engine(transports, name, limits, secret, Some(world.clone()));
-        let bulk = Bulk::new(node.clone(), BulkConfig::default());
-        Self { id, node, tap, bulk, inbox, exposed: None, started: Vec::new() }
+    pub fn new(sim: &Sim, name: &str, secret: bool) -> Self {
+        let (engine, tap) = tapped(sim, |builder| {
+            builder.listen(name).configure(|config| {
+                // Any short file will do.
+                let file = concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml");
+                config.secret_file = secret.then(|| file.into());
+                // Low enough for a short input to meet each.
+                let limits = &mut config.limits;
+                [limits.timeout, limits.peer_timeout, limits.connect_timeout] = [TIMEOUT; 3];
+                (limits.max_message_size, limits.max_buffered) = (40_000, 80_000);
+                (limits.max_calls_per_peer, limits.max_calls, limits.bulk_window) = (4, 2, 50_000);
+            })
+        });
+        let inbox = Arc::<Mutex<Inbox>>::default();
+        let (calls, events) = (inbox.clone(), inbox.clone());
+        let keep = move |call, _, responder| calls.lock().unwrap().calls.push((call, responder));
+        engine.register_deferred(CALL, keep).unwrap();
+        engine.on_peer_event(move |event| events.lock().unwrap().events.push(event)).unwrap();
+        Self { engine, tap, inbox, exposed: None, started: Vec::new() }
     }
 
     fn exposed(&mut self) -> Option<&Exposed> {
-        let bulk = &self.bulk;
+        let it = &self.engine;
         let expose = || {
             Some(Exposed {
-                heap: (bulk.expose_read(&BYTES[..]).ok()?, bulk.expose_write(segments(LEN)).ok()?),
-                device: (bulk.expose_read(device(LEN)).ok()?, bulk.expose_write(device(LEN)).ok()?),
-                words: bulk.expose_atomics([0; 2]).ok()?,
+                heap: (it.expose_read(&BYTES[..]).ok()?, it.expose_write(segments(LEN)).ok()?),
+                device: (it.expose_read(device(LEN)).ok()?, it.expose_write(device(LEN)).ok()?),
+                words: it.expose_atomics([0; 2]).ok()?,
             })
         };
         self.exposed = self.exposed.take().or_else(expose);
@@ -105,50 +126,47 @@ impl Side {
 
     /// The newest link that is up, whichever side made it, or else a new one to `other`, unless the
     /// engine has closed.
-    fn target(&self, other: &Self) -> Option<Target> {
-        match self.inbox.changes.lock().unwrap().last() {
-            Some(PeerChange { peer, error: None }) if peer.addr() == other.node.addr() => {
-                Some(Target::link(peer))
+    pub fn peer(&self, other: &Self) -> Option<Peer> {
+        match self.inbox.lock().unwrap().events.last() {
+            Some(PeerEvent::Connected { peer, info, .. }) if info.addr() == other.engine.addr() => {
+                Some(peer.clone())
             }
-            _ => self.node.dial(other.node.addr(), Role::Connect).ok(),
+            _ => self.engine.peer(other.engine.addr()).ok(),
         }
     }
 
-    fn route(&self, other: &Self) -> Option<Route> {
-        Some(Route::to_peer(self.bulk.clone(), self.target(other)?))
-    }
-
-    pub fn start_call(&self, other: &Self, len: u16, one_way: bool) -> Option<Pending<()>> {
-        let (target, payload) = (self.target(other)?, BYTES[..len.into()].to_vec().into());
-        Some(self.start(Work::Call { target, name: "call", one_way, payload }))
-    }
-
-    fn start(&self, work: Work) -> Pending<()> {
-        self.node.clone().operation(work, Finish::Plain(|_| Ok(()))).start()
-    }
-
     pub fn call(&mut self, other: &Self, input: &mut Input<'_>) {
-        let call = self.start_call(other, input.short(), input.pick(&[false, true]));
-        self.started.extend(call.map(|call| Box::new(call) as _));
+        let (Some(peer), message) = (self.peer(other), message(input.short())) else { return };
+        self.started.push(match input.pick(&[false, true]) {
+            true => Box::new(peer.notify(CALL, &message).start()),
+            false => Box::new(peer.call(CALL, &message).start()),
+        });
+    }
+
+    /// Has the newest call that it holds call its caller back, one level deeper.
+    pub fn nest(&mut self, input: &mut Input<'_>) {
+        let newest = self.inbox.lock().unwrap().calls.last().map(|(call, _)| call.clone());
+        if let Some(call) = newest {
+            let nested = call.adopt(call.peer().call(CALL, &message(input.short())));
+            self.started.push(Box::new(nested.timeout(TIMEOUT).start()));
+        }
     }
 
     /// Answers the newest call that it holds. Returns whether there was one.
     pub fn answer(&self, len: u16) -> bool {
-        let Some(request) = self.inbox.requests.lock().unwrap().pop() else { return false };
-        let reply = BYTES[..len.into()].to_vec().into();
-        self.node.answer(Reply::new(request.call, Ok(reply)));
-        true
+        let newest = self.inbox.lock().unwrap().calls.pop();
+        newest.map(|(_, responder)| responder.send(Ok(message(len)))).is_some()
     }
 
     pub fn atomic(&mut self, other: &mut Self, index: u8) {
         let Some(words) = other.exposed().map(|it| it.words.handle()) else { return };
-        let Some(route) = self.route(other) else { return };
-        let add = route.word(&words, index.into()).fetch_add(1);
+        let Some(peer) = self.peer(other) else { return };
+        let add = peer.word(&words, index.into()).fetch_add(1);
         self.started.push(Box::new(add.start()));
     }
 
     pub fn transfer(&mut self, other: &mut Self, input: &mut Input<'_>) {
-        let (Some(route), choices) = (self.route(other), input.byte()) else { return };
+        let (Some(peer), choices) = (self.peer(other), input.byte()) else { return };
         let [push, local_device, remote_device, checksum] =
             [1, 2, 4, 8].map(|bit| choices & bit != 0);
         let len = (usize::from(input.short()) * 2).min(LEN - 2 * EDGE);
@@ -160,14 +178,16 @@ impl Side {
         };
         let (from, into) = (from.slice(range.clone()).unwrap(), into.slice(range).unwrap());
         let method = input.pick(&[None, Some(Method::Messages), Some(Method::Owner)]);
-        fn start<B: Send + 'static>(it: Transfer<B>, method: Option<Method>) -> Box<dyn Started> {
-            Box::new(method.into_iter().fold(it, Transfer::method).start())
-        }
+        // Every other run of this many bytes, which may go as a list.
+        let step = input.pick(&[0, 0, 60, 700, 9000]);
+        let starts = (0..len as u64).step_by(2 * step.max(1));
+        let runs = starts.map(|at| (at..(at + step as u64).min(len as u64), at));
+        let how = (method, checksum, (step > 0).then(|| runs.collect()));
         self.started.push(match (push, local_device) {
-            (false, false) => start(route.pull(&from, segments(len)).checksum(checksum), method),
-            (false, true) => start(route.pull(&from, device(len)).checksum(checksum), method),
-            (true, false) => start(route.push(&BYTES[..len], &into).checksum(checksum), method),
-            (true, true) => start(route.push(device(len), &into).checksum(checksum), method),
+            (false, false) => start(peer.pull(&from, segments(len)), how),
+            (false, true) => start(peer.pull(&from, device(len)), how),
+            (true, false) => start(peer.push(&BYTES[..len], &into), how),
+            (true, true) => start(peer.push(device(len), &into), how),
         });
     }
 
@@ -178,7 +198,7 @@ impl Side {
     }
 
     pub fn sleep(&self, duration: Duration) {
-        self.start(Work::Sleep(duration)).wait().unwrap();
+        self.engine.sleep(duration).timeout(2 * duration).wait().unwrap();
     }
 
     /// Checks that everything it started has ended.
@@ -189,7 +209,13 @@ impl Side {
 
 impl Drop for Side {
     fn drop(&mut self) {
-        self.node.shut_down(Duration::ZERO);
-        self.start(Work::UntilClosed).wait().unwrap();
+        self.engine.shutdown(Duration::ZERO);
+        self.engine.closed().wait().unwrap();
+        let inbox = std::mem::take(&mut *self.inbox.lock().unwrap());
+        for event in inbox.events {
+            if let PeerEvent::Disconnected { cause, .. } = event {
+                assert_printable(cause);
+            }
+        }
     }
 }
