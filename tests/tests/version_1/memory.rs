@@ -5,12 +5,12 @@ use serde::Serialize;
 
 use crate::wire::{Wire, decode, hex, rig};
 
-const KEY: &str = "07000000 0000000000000000 1000000000000000 33333333333333333333333333333333";
+pub const KEY: &str = "07000000 0000000000000000 1000000000000000 33333333333333333333333333333333";
 /// The CRC-32 of "abc".
-const CHECKSUM: &str = "c241243500000000";
+pub const CHECKSUM: &str = "c241243500000000";
 
 /// A handle of the hand-played peer's, to `len` bytes from offset 8.
-fn handle(purpose: u8, len: u8) -> String {
+pub fn handle(purpose: u8, len: u8) -> String {
     let (owner, offset) = ("1111111111111111", "0800000000000000");
     format!("01 {purpose:02x} 00 00 {owner} {KEY} {offset} {len:02x}00000000000000 0000")
 }
@@ -73,7 +73,7 @@ fn each_atomic_has_its_code() {
 
 /// Has the engine send `handle` in a call, checks it from its purpose on, and returns its key.
 #[track_caller]
-fn key_of<H: Serialize>(wire: &mut Wire, peer: &Peer, handle: H, words: &str) -> String {
+pub fn key_of<H: Serialize>(wire: &mut Wire, peer: &Peer, handle: H, words: &str) -> String {
     let call = peer.call(Rpc::<H, ()>::new("a"), &handle).start();
     let frame = wire.expect(&format!("06 00 0000 ?4 ?8 ?12 ?8 01 {words}"));
     wire.send("08 00 0000 01000000 00");
