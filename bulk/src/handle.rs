@@ -126,9 +126,11 @@ impl Handle {
             len: self.len.into(),
             addr_len: (addr.len() as u16).into(),
         };
-        let mut bytes = Payload::from_slice(encoded.as_bytes());
-        bytes.extend_from_slice(addr.as_bytes());
-        self.inline.attach(self.offset, self.len, |data| bytes.extend_from_slice(data));
+        let mut bytes = Payload::default();
+        let buffer = bytes.as_vec();
+        buffer.extend_from_slice(encoded.as_bytes());
+        buffer.extend_from_slice(addr.as_bytes());
+        self.inline.attach(self.offset, self.len, |data| buffer.extend_from_slice(data));
         to.serialize_bytes(&bytes)
     }
 

@@ -67,11 +67,15 @@ struct Shared {
 
 struct Ledger {
     shares: Shares<(OperationId, Claim)>,
-    free: Vec<Span>,
+    #[expect(clippy::vec_box, reason = "each goes back into a `PoolBuf`")]
+    free: Vec<Box<Lease>>,
     /// How many buffers have ever been lent. The others are in no list.
     touched: usize,
     stand_ins: usize,
     accounts: BTreeMap<u64, Account>,
+    /// The holder of the last buffer that was lent, if that is in no account yet. It mostly comes back
+    /// before anything needs to know.
+    unbooked: Option<(u64, Tenant)>,
     /// How many holders wait for more, and how many buffers they have.
     blocked: (usize, usize),
     /// The waiters that a deadlock may earn a stand-in, by holder and then by age.
@@ -88,6 +92,11 @@ struct Account {
 /// A buffer of a pool, which it returns to when dropped. It holds whatever its last user left.
 pub struct PoolBuf {
     stock: Stock,
+    /// Boxed, as a buffer is moved about far more often than it is lent. Only its drop takes this.
+    lease: Option<Box<Lease>>,
+}
+
+struct Lease {
     bytes: Bytes,
     len: usize,
     holder: Option<u64>,
@@ -99,6 +108,15 @@ enum Bytes {
 }
 
 impl Ledger {
+    /// Brings the accounts up to date.
+    #[inline]
+    fn book(&mut self) {
+        if let Some((holder, tenant)) = self.unbooked.take() {
+            self.account(Some(holder), |it| (it.tenant, it.held) = (tenant, it.held + 1));
+        }
+    }
+
+    #[inline(never)]
     fn account(&mut self, holder: Option<u64>, change: impl FnOnce(&mut Account)) {
         let Some(holder) = holder else { return };
         let blocked = |it: &Account| if it.waits > 0 { (it.held.min(1), it.held) } else { (0, 0) };
@@ -122,6 +140,7 @@ impl Ledger {
 
     /// If no buffer can come back, takes a share beyond `count` for the oldest holder that waits.
     fn break_deadlock(&mut self, count: usize) -> Option<(OperationId, Claim)> {
+        self.book();
         let in_use = self.shares.in_use();
         if self.blocked.1 == 0 || self.blocked.1 < in_use {
             return None;
@@ -151,6 +170,7 @@ impl Stock {
             touched: 0,
             stand_ins: 0,
             accounts: BTreeMap::new(),
+            unbooked: None,
             blocked: (0, 0),
             hopeful: BTreeMap::new(),
         });
@@ -228,6 +248,7 @@ impl Stock {
     /// Says which tenants have stalled.
     pub fn set_stalled(&self, stalled: &Stalled) {
         let Some(mut ledger) = self.ledger() else { return };
+        ledger.book();
         let accounts = ledger.accounts.values().take_while(|_| !stalled.is_empty());
         let stuck = accounts.filter(|it| stalled.contains(&it.tenant)).map(|it| it.held).sum();
         ledger.shares.set_stalled(stalled, stuck);
@@ -236,27 +257,32 @@ impl Stock {
     /// The buffer for a share that has just been taken.
     #[inline]
     fn lend(&self, ledger: &mut Ledger, claim: Claim) -> Result<PoolBuf> {
+        let mut lease = ledger.free.pop().map_or_else(|| self.new_lease(ledger), Ok)?;
+        (lease.len, lease.holder) = (self.0.size, claim.holder);
+        ledger.book();
+        ledger.unbooked = claim.holder.map(|holder| (holder, claim.tenant));
+        Ok(PoolBuf { stock: self.clone(), lease: Some(lease) })
+    }
+
+    /// For a buffer that has never been lent, or else for a stand-in.
+    #[cold]
+    fn new_lease(&self, ledger: &mut Ledger) -> Result<Box<Lease>> {
         let Shared { ref arena, count, size, .. } = *self.0;
-        let own = ledger.free.pop().or_else(|| {
-            let index = Some(ledger.touched).filter(|index| *index < count)?;
+        let own = arena.span().part(ledger.touched * size.next_multiple_of(ALIGNMENT), size);
+        let bytes = if let Some(span) = own.filter(|_| ledger.touched < count) {
             ledger.touched += 1;
-            arena.span().part(index * size.next_multiple_of(ALIGNMENT), size)
-        });
-        let bytes = match own {
-            Some(span) => Bytes::Own(span),
-            None => {
-                let mut bytes = Vec::new();
-                if bytes.try_reserve_exact(size).is_err() {
-                    ledger.shares.give_back();
-                    return Err(out_of_memory(size));
-                }
-                bytes.resize(size, 0);
-                ledger.stand_ins += 1;
-                Bytes::StandIn(bytes.into())
+            Bytes::Own(span)
+        } else {
+            let mut bytes = Vec::new();
+            if bytes.try_reserve_exact(size).is_err() {
+                ledger.shares.give_back();
+                return Err(out_of_memory(size));
             }
+            bytes.resize(size, 0);
+            ledger.stand_ins += 1;
+            Bytes::StandIn(bytes.into())
         };
-        ledger.account(claim.holder, |it| (it.tenant, it.held) = (claim.tenant, it.held + 1));
-        Ok(PoolBuf { stock: self.clone(), bytes, len: size, holder: claim.holder })
+        Ok(Box::new(Lease { bytes, len: size, holder: None }))
     }
 }
 
@@ -269,19 +295,24 @@ impl Drop for Shared {
 impl PoolBuf {
     /// Makes it `len` bytes long, or as long as the pool's buffers if that is less.
     pub fn set_len(&mut self, len: usize) {
-        self.len = len.min(self.stock.0.size);
+        let len = len.min(self.stock.0.size);
+        self.lease.iter_mut().for_each(|lease| lease.len = len);
     }
 }
 
 impl Drop for PoolBuf {
     fn drop(&mut self) {
-        let Some(mut ledger) = self.stock.ledger() else { return };
-        match self.bytes {
-            Bytes::Own(span) => ledger.free.push(span),
+        let (Some(lease), Some(mut ledger)) = (self.lease.take(), self.stock.ledger()) else {
+            return;
+        };
+        if ledger.unbooked.take_if(|(holder, _)| Some(*holder) == lease.holder).is_none() {
+            ledger.account(lease.holder, |account| account.held -= 1);
+        }
+        match lease.bytes {
+            Bytes::Own(_) => ledger.free.push(lease),
             Bytes::StandIn(_) => ledger.stand_ins -= 1,
         }
         ledger.shares.give_back();
-        ledger.account(self.holder, |account| account.held -= 1);
         if !ledger.shares.waiting().is_empty() {
             drop(ledger);
             self.stock.0.host.buffer_freed(&self.stock);
@@ -294,10 +325,11 @@ impl Deref for PoolBuf {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        match &self.bytes {
+        match self.lease.as_deref() {
             // SAFETY: the span is this buffer's alone, and `stock` keeps it mapped. Peers only read.
-            Bytes::Own(span) => unsafe { &span.as_slice()[..self.len] },
-            Bytes::StandIn(bytes) => &bytes[..self.len],
+            Some(Lease { bytes: Bytes::Own(span), len, .. }) => unsafe { &span.as_slice()[..*len] },
+            Some(Lease { bytes: Bytes::StandIn(bytes), len, .. }) => &bytes[..*len],
+            None => &[],
         }
     }
 }
@@ -305,10 +337,13 @@ impl Deref for PoolBuf {
 impl DerefMut for PoolBuf {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        match &mut self.bytes {
+        match self.lease.as_deref_mut() {
             // SAFETY: as in `deref`.
-            Bytes::Own(span) => unsafe { &mut span.as_mut_slice()[..self.len] },
-            Bytes::StandIn(bytes) => &mut bytes[..self.len],
+            Some(Lease { bytes: Bytes::Own(span), len, .. }) => unsafe {
+                &mut span.as_mut_slice()[..*len]
+            },
+            Some(Lease { bytes: Bytes::StandIn(bytes), len, .. }) => &mut bytes[..*len],
+            None => &mut [],
         }
     }
 }
@@ -339,6 +374,6 @@ impl fmt::Debug for Stock {
 
 impl fmt::Debug for PoolBuf {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("PoolBuf").field("len", &self.len).finish_non_exhaustive()
+        f.debug_struct("PoolBuf").field("len", &self.len()).finish_non_exhaustive()
     }
 }

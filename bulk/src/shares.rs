@@ -40,7 +40,9 @@ impl<T> Shares<T> {
     #[inline]
     pub fn try_take(&mut self) -> bool {
         let free = self.taken < self.capacity && self.waiting.is_empty();
-        self.taken += usize::from(free);
+        if free {
+            self.taken += 1;
+        }
         free
     }
 

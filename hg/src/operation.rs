@@ -2,17 +2,18 @@
 
 use std::fmt;
 use std::future::{Future, IntoFuture};
+use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use petasos_bulk::protocol::RegionId;
-use petasos_bulk::{Access, Need, Stock};
-use petasos_na::provider::ErrorExt;
+use petasos_bulk::{Access, Need, OperationId, Stock};
+use petasos_na::provider::{ErrorExt, Time};
 use petasos_na::{Error, ErrorKind, Payload, Result};
 
-use crate::reactor::state::{Outcome, Parent, Post, Started, Target, Terms};
+use crate::reactor::state::{Outcome, Parent, Post, Started, State, Target, Terms, call_at_once};
 use crate::reactor::{Anchor, Reactor, context, wait};
 
 /// The depths through which a chain of calls goes round, if none of them waits for the next.
@@ -23,12 +24,7 @@ pub(crate) type Finish<T, E> = fn(Outcome, &Reactor) -> Result<T, E>;
 
 /// What an operation does once it is started.
 pub(crate) enum Work {
-    Call {
-        target: Target,
-        name: &'static str,
-        one_way: bool,
-        payload: Payload,
-    },
+    Call(Outgoing),
     Atomic(Box<(Result<Target>, Access)>),
     Reclaim(Exposure),
     /// With who will hold the buffer, if that is no call.
@@ -38,6 +34,13 @@ pub(crate) enum Work {
     UntilClosed,
     /// Only ends with this error.
     Failed(Error),
+}
+
+pub(crate) struct Outgoing {
+    pub target: Target,
+    pub name: &'static str,
+    pub one_way: bool,
+    pub payload: Payload,
 }
 
 /// Exposed memory. Dropping it shuts peers out, and frees the memory once nothing touches it.
@@ -74,15 +77,15 @@ pub struct Operation<T, E = Error> {
 #[must_use = "dropping a pending operation cancels it"]
 pub struct Pending<T, E = Error> {
     anchor: Arc<Anchor>,
-    /// `None` once the result is taken, and in a forked child, which cannot post.
-    started: Option<Started>,
+    /// This type's own drop takes it, which is less code wherever a result has been taken.
+    started: ManuallyDrop<Started>,
     finish: Finish<T, E>,
 }
 
 /// The terms of an operation that inherits nothing. It is still nested, as a handler may wait for it.
 pub(crate) fn detached(terms: Terms) -> Terms {
-    let depth = terms.depth.checked_sub(1).map_or(0, |above| above % LOOSE_DEPTHS + 1);
-    Terms { parent: None, depth, ..terms }
+    let loose_depth = terms.depth().checked_sub(1).map_or(0, |above| above % LOOSE_DEPTHS + 1);
+    Terms { parent: None, loose_depth, ..terms }
 }
 
 impl<T, E> Operation<T, E> {
@@ -103,7 +106,7 @@ impl<T, E: From<Error>> Operation<T, E> {
     /// that comes first. Without either, `Limits::timeout` applies.
     #[inline]
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.terms.timeout = Some(timeout);
+        self.terms.timeout = Some(Time::nanos_in(timeout));
         self
     }
 
@@ -116,10 +119,13 @@ impl<T, E: From<Error>> Operation<T, E> {
     #[inline]
     pub fn start(mut self) -> Pending<T, E> {
         let started = match &mut self.work {
-            Work::Call { target, name, one_way: false, payload } => {
-                post_call(&self.anchor, &self.terms, *target, name, false, payload)
+            Work::Call(call) => {
+                let id = post_call(&self.anchor, &self.terms, call);
+                // That has left it empty.
+                std::mem::forget(self.work);
+                id.map_or(Started::Over, Started::Posted)
             }
-            work => post(&self.anchor, &self.terms, work),
+            _ => post(&self.anchor, &self.terms, self.work),
         };
         Pending::new(self.anchor, started, self.finish)
     }
@@ -136,42 +142,51 @@ impl<T, E: From<Error>> Operation<T, E> {
 
 /// The arguments come by reference, since copying what was just written stalls the processor.
 #[inline(never)]
-fn post_call(
-    reactor: &Reactor,
-    terms: &Terms,
-    target: Target,
-    name: &'static str,
-    one_way: bool,
-    payload: &mut Payload,
-) -> Option<Started> {
-    let mut locked = reactor.lock().ok()?;
-    Some(Started::Posted(Post::new(&mut locked.state, terms).call(target, name, one_way, payload)))
+fn post_call(reactor: &Reactor, terms: &Terms, call: &mut Outgoing) -> Option<OperationId> {
+    let id = reactor.with_state(|state| {
+        let Outgoing { target, name, one_way, ref mut payload } = *call;
+        let at_once =
+            if one_way { None } else { call_at_once(state, terms, target, name, payload) };
+        at_once.unwrap_or_else(|| post_any_call(state, terms, call))
+    });
+    call.payload.reset();
+    id.ok()
+}
+
+#[inline(never)]
+fn post_any_call(state: &mut State, terms: &Terms, call: &mut Outgoing) -> OperationId {
+    let terms = if call.one_way { &detached(*terms) } else { terms };
+    Post::new(state, terms).call(call.target, call.name, call.one_way, &mut call.payload)
+}
+
+#[inline(never)]
+fn post(reactor: &Reactor, terms: &Terms, work: Work) -> Started {
+    let started = match work {
+        Work::Buffer(stock, need, holder) => {
+            let eager = context::may_be_eager();
+            reactor.with_state(|state| Post::new(state, terms).buffer(&stock, need, holder, eager))
+        }
+        other => post_other(reactor, terms, other).map(Started::Posted),
+    };
+    started.unwrap_or(Started::Over)
 }
 
 /// What must be dropped outside the lock stays in `work`.
 #[inline(never)]
-fn post(reactor: &Reactor, terms: &Terms, work: &mut Work) -> Option<Started> {
-    let terms = match work {
-        Work::Call { target, name, one_way, payload } => {
-            return post_call(reactor, &detached(*terms), *target, name, *one_way, payload);
+fn post_other(reactor: &Reactor, terms: &Terms, work: Work) -> Result<OperationId> {
+    let terms = if let Work::Reclaim(_) = work { &detached(*terms) } else { terms };
+    reactor.with_state(|state| {
+        let post = Post::new(state, terms);
+        match &work {
+            Work::Reclaim(exposure) => post.reclaim(exposure.region),
+            Work::Sleep(duration) => post.sleep(*duration),
+            Work::UntilCancelled => post.until_cancelled(),
+            Work::UntilClosed => post.until_closed(),
+            Work::Atomic(atomic) => post.access(atomic.0.clone(), atomic.1.clone(), None),
+            Work::Failed(error) => post.finished(Err(error.clone())),
+            Work::Call(_) | Work::Buffer(..) => unreachable!("these are posted apart"),
         }
-        Work::Reclaim(_) => &detached(*terms),
-        _ => terms,
-    };
-    let mut locked = reactor.lock().ok()?;
-    let post = Post::new(&mut locked.state, terms);
-    Some(Started::Posted(match work {
-        Work::Buffer(stock, need, holder) => {
-            return Some(post.buffer(stock, *need, *holder, context::may_be_eager()));
-        }
-        Work::Reclaim(exposure) => post.reclaim(exposure.region),
-        Work::Sleep(duration) => post.sleep(*duration),
-        Work::UntilCancelled => post.until_cancelled(),
-        Work::UntilClosed => post.until_closed(),
-        Work::Atomic(atomic) => post.access(atomic.0.clone(), atomic.1.clone(), None),
-        Work::Failed(error) => post.finished(Err(error.clone())),
-        Work::Call { .. } => unreachable!("a call has been posted above"),
-    }))
+    })
 }
 
 impl<T, E: From<Error>> IntoFuture for Operation<T, E> {
@@ -186,15 +201,31 @@ impl<T, E: From<Error>> IntoFuture for Operation<T, E> {
 
 impl<T, E> Pending<T, E> {
     #[inline]
-    pub(crate) fn new(anchor: Arc<Anchor>, started: Option<Started>, finish: Finish<T, E>) -> Self {
-        Self { anchor, started, finish }
+    pub(crate) fn new(anchor: Arc<Anchor>, started: Started, finish: Finish<T, E>) -> Self {
+        Self { anchor, started: ManuallyDrop::new(started), finish }
     }
+}
 
+/// The result of an operation that has none to wait for.
+#[inline]
+fn take_ready(started: &mut Started, reactor: &Reactor) -> Outcome {
     #[cold]
-    fn taken(&self) -> Error {
-        let taken =
-            Error::new(ErrorKind::InvalidInput, "the result of this operation was already taken");
-        self.anchor.check_process().err().unwrap_or(taken)
+    fn taken(reactor: &Reactor) -> Error {
+        let text = "the result of this operation was already taken";
+        reactor.check_process().err().unwrap_or_else(|| Error::new(ErrorKind::InvalidInput, text))
+    }
+    match std::mem::replace(started, Started::Over) {
+        Started::Pulled(memory) => Outcome::Memory(memory),
+        Started::Lent(buffer) => Outcome::Buffer(buffer),
+        Started::Posted(_) | Started::Over => Outcome::Failed(taken(reactor)),
+    }
+}
+
+#[inline(never)]
+fn wait_otherwise(started: &mut Started, reactor: &Reactor) -> Outcome {
+    match wait::check_may_block() {
+        Ok(()) => take_ready(started, reactor),
+        Err(error) => Outcome::Failed(error.mark_as_run()),
     }
 }
 
@@ -204,11 +235,12 @@ impl<T, E: From<Error>> Pending<T, E> {
     /// In an async handler this fails with [`ErrorKind::WrongContext`], and cancels the operation.
     #[inline]
     pub fn wait(mut self) -> Result<T, E> {
-        wait::check_may_block().map_err(ErrorExt::mark_as_run)?;
-        let outcome = match self.started.take() {
-            Some(Started::Posted(id)) => wait::for_result(&self.anchor, id)?,
-            Some(Started::Ready(outcome)) => outcome,
-            None => return Err(self.taken().into()),
+        let outcome = match *self.started {
+            Started::Posted(id) if !context::role().must_not_block => {
+                self.started = ManuallyDrop::new(Started::Over);
+                wait::for_result(&self.anchor, id)
+            }
+            _ => wait_otherwise(&mut self.started, &self.anchor),
         };
         (self.finish)(outcome, &self.anchor)
     }
@@ -216,7 +248,7 @@ impl<T, E: From<Error>> Pending<T, E> {
     /// Whether the result is there, so that waiting would not block. This makes no progress.
     #[inline]
     pub fn is_finished(&self) -> bool {
-        let Some(Started::Posted(id)) = self.started else { return true };
+        let Started::Posted(id) = *self.started else { return true };
         self.anchor.peek().ok().is_none_or(|mut guard| guard.state.operations().is_delivered(id))
     }
 }
@@ -228,16 +260,15 @@ impl<T, E: From<Error>> Future for Pending<T, E> {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T, E>> {
-        if let Some(Started::Posted(id)) = self.started {
-            let result = std::task::ready!(wait::poll_result(&self.anchor, id, context.waker()));
-            self.started = None;
-            self.anchor.relay.help();
-            return Poll::Ready((self.finish)(result?, &self.anchor));
-        }
-        let Some(Started::Ready(outcome)) = self.started.take() else {
-            return Poll::Ready(Err(self.taken().into()));
+        let Self { anchor, started, finish } = &mut *self;
+        let Started::Posted(id) = **started else {
+            return Poll::Ready(finish(take_ready(started, anchor), anchor));
         };
-        Poll::Ready((self.finish)(outcome, &self.anchor))
+        wait::poll_result(&self.anchor, id, context.waker()).map(|outcome| {
+            self.started = ManuallyDrop::new(Started::Over);
+            self.anchor.relay.help();
+            (self.finish)(outcome, &self.anchor)
+        })
     }
 }
 
@@ -245,30 +276,37 @@ impl<T, E> Drop for Pending<T, E> {
     #[inline]
     fn drop(&mut self) {
         #[inline(never)]
-        fn abandon(reactor: &Reactor, id: petasos_bulk::OperationId) {
-            reactor.lock().into_iter().for_each(|mut locked| locked.state.abandon(id));
+        fn abandon(reactor: &Reactor, started: &mut Started) {
+            if let Started::Posted(id) = std::mem::replace(started, Started::Over) {
+                let _ = reactor.with_state(|state| state.abandon(id));
+            }
         }
-        if let Some(Started::Posted(id)) = self.started {
-            abandon(&self.anchor, id);
+        if !matches!(*self.started, Started::Over) {
+            abandon(&self.anchor, &mut self.started);
         }
     }
 }
 
 /// For an operation that yields nothing.
-pub(crate) fn nothing<E>(_: Outcome, _: &Reactor) -> Result<(), E> {
-    Ok(())
+pub(crate) fn nothing(outcome: Outcome, _: &Reactor) -> Result<()> {
+    if let Outcome::Failed(error) = outcome { Err(error) } else { Ok(()) }
 }
 
-/// The error for a result of the wrong kind, which the reactor never yields.
+/// The error of an operation that did not yield what it is for.
 #[cold]
-pub(crate) fn unexpected(outcome: Outcome) -> Error {
-    debug_assert!(false, "an operation yielded {outcome:?}");
-    Error::other("an operation ended with the result of another")
+pub(crate) fn failure(outcome: Outcome) -> Error {
+    let Outcome::Failed(error) = outcome else {
+        debug_assert!(false, "an operation yielded {outcome:?}");
+        return Error::other("an operation ended with the result of another");
+    };
+    error
 }
 
 impl<T, E> fmt::Debug for Operation<T, E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Operation").field("timeout", &self.terms.timeout).finish_non_exhaustive()
+        f.debug_struct("Operation")
+            .field("timeout", &self.terms.timeout.map(Duration::from_nanos))
+            .finish_non_exhaustive()
     }
 }
 

@@ -1,18 +1,17 @@
-//! The bytes of a message, in a buffer that its thread will use again.
-//!
-//! A small call must not allocate. It also passes through many structures, and moving those costs
-//! more than its bytes do. So a payload is one pointer, and even its `Vec` is boxed.
+//! The bytes of a message: in place if they are few, and otherwise in a buffer that is used again.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::ops::{Deref, DerefMut};
+use std::ops::Deref;
 use std::sync::Mutex;
 
 use crate::copy;
 use crate::error::{Result, out_of_memory};
 
+/// The most bytes that need no buffer.
+const IN_PLACE: usize = 47;
 /// What a new buffer holds, and the most that a kept one may.
-const FIRST_CAPACITY: usize = 128;
+const FIRST_CAPACITY: usize = 512;
 const KEPT_CAPACITY: usize = 8192;
 /// Up to this many bytes are copied as they come.
 const SHORT: usize = 2048;
@@ -26,57 +25,100 @@ const LARGE_KEPT_BYTES: usize = 32 << 20;
 
 static LARGE: Mutex<VecDeque<Vec<u8>>> = Mutex::new(VecDeque::new());
 
+/// It is boxed to keep a payload small.
 type Buffer = Box<Vec<u8>>;
 
 thread_local! {
     static SPARE: RefCell<Vec<Buffer>> = const { RefCell::new(Vec::new()) };
 }
 
-/// The bytes of a message. The default is empty, and takes a buffer when it is first written.
-#[derive(Debug, Default)]
-pub struct Payload(Option<Buffer>);
+/// The bytes of a message. The default is empty.
+#[derive(Debug)]
+pub struct Payload {
+    /// It has all the bytes, if it is there.
+    buffer: Option<Buffer>,
+    in_place: [u8; IN_PLACE],
+    len: u8,
+}
+
+impl Default for Payload {
+    #[inline]
+    fn default() -> Self {
+        Self { buffer: None, in_place: [0; IN_PLACE], len: 0 }
+    }
+}
 
 impl Payload {
-    /// An empty one that has its buffer.
-    #[inline]
-    pub fn new() -> Self {
-        Self(Some(empty_buffer()))
-    }
-
-    /// A copy of a few bytes, with room for more.
+    /// A copy of a few bytes.
     #[inline]
     pub fn from_slice(bytes: &[u8]) -> Self {
-        let mut buffer = empty_buffer();
-        buffer.extend_from_slice(bytes);
-        Self(Some(buffer))
+        let mut payload = Self::default();
+        payload.extend_from_slice(bytes);
+        payload
+    }
+
+    #[inline]
+    fn add_in_place(&mut self, bytes: &[u8]) -> bool {
+        let len = usize::from(self.len) + bytes.len();
+        let fits = self.buffer.is_none() && len <= IN_PLACE;
+        if fits {
+            copy::short(&mut self.in_place[self.len.into()..len], bytes);
+            self.len = len as u8;
+        }
+        fits
+    }
+
+    /// Puts any number of bytes into one that is empty. It fails if memory runs out.
+    #[inline]
+    pub fn fill(&mut self, bytes: &[u8]) -> Result<()> {
+        debug_assert!(self.buffer.is_none() && self.len == 0);
+        if bytes.len() > IN_PLACE {
+            return self.append_to_buffer(bytes);
+        }
+        copy::short(&mut self.in_place, bytes);
+        Ok(self.len = bytes.len() as u8)
+    }
+
+    /// Adds a few bytes.
+    #[inline]
+    pub fn extend_from_slice(&mut self, bytes: &[u8]) {
+        if !self.add_in_place(bytes) {
+            self.as_vec().extend_from_slice(bytes);
+        }
     }
 
     /// Adds any number of bytes, in a kept buffer if it has to grow. It fails if memory runs out.
     #[inline]
     pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
-        // Inlined, an integer's bytes are one store.
-        match self.0.as_deref_mut() {
-            Some(buffer) if bytes.len() <= (buffer.capacity() - buffer.len()).min(SHORT) => {
-                Ok(buffer.extend_from_slice(bytes))
-            }
-            _ => self.append_long(bytes),
+        if self.add_in_place(bytes) { Ok(()) } else { self.append_to_buffer(bytes) }
+    }
+
+    #[inline(never)]
+    fn append_to_buffer(&mut self, bytes: &[u8]) -> Result<()> {
+        let buffer = self.as_vec();
+        if bytes.len() > (buffer.capacity() - buffer.len()).min(SHORT) {
+            return append_long(buffer, bytes);
         }
+        Ok(buffer.extend_from_slice(bytes))
     }
 
-    #[cold]
-    fn append_long(&mut self, bytes: &[u8]) -> Result<()> {
-        let len = self.len() + bytes.len();
-        self.reuse_for(len);
-        self.try_reserve(bytes.len()).map_err(|_| out_of_memory(len))?;
-        Ok(copy::append(self, bytes))
-    }
-
-    /// Moves into a kept buffer that holds `len` bytes, if it needs one and there is one.
+    /// Its buffer, into which this moves bytes that are in place.
     #[inline]
-    pub fn reuse_for(&mut self, len: usize) {
-        if len > KEPT_CAPACITY && len > self.capacity() {
-            move_into_large(self, len);
-        }
+    pub fn as_vec(&mut self) -> &mut Vec<u8> {
+        self.buffer.get_or_insert_with(|| buffer_with(&self.in_place, self.len))
+    }
+
+    /// The same, after a move into a kept buffer that holds `len` bytes, if it needs one and there is one.
+    #[inline]
+    pub fn as_vec_for(&mut self, len: usize) -> &mut Vec<u8> {
+        let buffer = self.as_vec();
+        move_into_large(buffer, len);
+        buffer
+    }
+
+    /// The memory that its buffer takes.
+    pub fn capacity(&self) -> usize {
+        self.buffer.as_ref().map_or(0, |buffer| buffer.capacity())
     }
 
     /// Frees the large buffers that the process keeps. An engine does so when it falls idle.
@@ -84,24 +126,29 @@ impl Payload {
         let _freed_after_the_lock = LARGE.try_lock().map(|mut kept| std::mem::take(&mut *kept));
     }
 
-    /// Empties it, and frees its memory if that is too much to be worth keeping.
+    /// Empties it, and gives its buffer back.
     #[inline]
     pub fn reset(&mut self) {
-        self.0.as_deref_mut().into_iter().for_each(reset);
+        if let Some(buffer) = self.buffer.take() {
+            keep(buffer);
+        }
+        self.len = 0;
     }
 }
 
-#[inline]
-fn reset(buffer: &mut Vec<u8>) {
-    if buffer.capacity() > KEPT_CAPACITY {
-        keep_large(std::mem::take(buffer));
-    }
-    buffer.clear();
+#[cold]
+fn append_long(buffer: &mut Vec<u8>, bytes: &[u8]) -> Result<()> {
+    let len = buffer.len() + bytes.len();
+    move_into_large(buffer, len);
+    buffer.try_reserve(bytes.len()).map_err(|_| out_of_memory(len))?;
+    Ok(copy::append(buffer, bytes))
 }
 
 // Nothing waits for the lock, which a forked child may have inherited held.
-#[cold]
 fn move_into_large(buffer: &mut Vec<u8>, len: usize) {
+    if len <= KEPT_CAPACITY.max(buffer.capacity()) {
+        return;
+    }
     let fits = |large: &Vec<u8>| large.capacity() >= len && large.capacity() / 2 <= len;
     let take = |kept: &mut VecDeque<_>| kept.remove(kept.iter().rposition(fits)?);
     if let Some(mut large) = LARGE.try_lock().ok().and_then(|mut kept| take(&mut kept)) {
@@ -123,10 +170,14 @@ fn keep_large(buffer: Vec<u8>) {
     }
 }
 
-#[inline]
-fn empty_buffer() -> Buffer {
+/// A buffer with the first `len` of `bytes`. Copying all of them takes no call.
+#[inline(never)]
+fn buffer_with(bytes: &[u8; IN_PLACE], len: u8) -> Buffer {
     let spare = SPARE.try_with(|spare| spare.borrow_mut().pop()).ok().flatten();
-    spare.unwrap_or_else(new_buffer)
+    let mut buffer = spare.unwrap_or_else(new_buffer);
+    buffer.extend_from_slice(bytes);
+    buffer.truncate(len.into());
+    buffer
 }
 
 #[cold]
@@ -136,7 +187,10 @@ fn new_buffer() -> Buffer {
 
 #[inline(never)]
 fn keep(mut buffer: Buffer) {
-    reset(&mut buffer);
+    if buffer.capacity() > KEPT_CAPACITY {
+        return keep_large(*buffer);
+    }
+    buffer.clear();
     let _ = SPARE.try_with(|spare| {
         let mut spare = spare.borrow_mut();
         if spare.len() < KEPT {
@@ -147,34 +201,27 @@ fn keep(mut buffer: Buffer) {
 
 impl From<Vec<u8>> for Payload {
     fn from(bytes: Vec<u8>) -> Self {
-        Self(Some(Box::new(bytes)))
+        Self { buffer: Some(Box::new(bytes)), in_place: [0; IN_PLACE], len: 0 }
     }
 }
 
 impl Deref for Payload {
-    type Target = Vec<u8>;
+    type Target = [u8];
 
     #[inline]
-    fn deref(&self) -> &Vec<u8> {
-        static EMPTY: Vec<u8> = Vec::new();
-        self.0.as_deref().unwrap_or(&EMPTY)
-    }
-}
-
-impl DerefMut for Payload {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut Vec<u8> {
-        self.0.get_or_insert_with(empty_buffer)
+    fn deref(&self) -> &[u8] {
+        match &self.buffer {
+            None => &self.in_place[..self.len.into()],
+            Some(buffer) => buffer,
+        }
     }
 }
 
 impl Drop for Payload {
     #[inline]
     fn drop(&mut self) {
-        // Once this is `None` the compiler can see that nothing is left to drop.
-        if let Some(buffer) = self.0.take() {
-            keep(buffer);
-        }
+        // After this the compiler can see that nothing is left to drop.
+        self.reset();
     }
 }
 
@@ -183,12 +230,20 @@ mod tests {
     use super::*;
 
     #[test]
+    fn bytes_survive_the_move_into_a_buffer_wherever_it_comes() {
+        let bytes: Vec<u8> = (1..=100).collect();
+        for (split, len) in (0..100).flat_map(|len| (0..=len).map(move |split| (split, len))) {
+            let mut payload = Payload::from_slice(&bytes[..split]);
+            payload.append(&bytes[split..len]).unwrap();
+            assert_eq!((&payload[..], payload.capacity() > 0), (&bytes[..len], len > IN_PLACE));
+            payload.reset();
+            assert!(payload.is_empty());
+        }
+    }
+
+    #[test]
     fn large_buffers_are_used_again_up_to_a_bound_and_until_released() {
-        let capacity_for = |len| {
-            let mut payload = Payload::default();
-            payload.reuse_for(len);
-            payload.capacity()
-        };
+        let capacity_for = |len| Payload::default().as_vec_for(len).capacity();
         drop([(); 5].map(|()| Payload::from(Vec::with_capacity(10 << 20))));
         assert_eq!(LARGE.lock().unwrap().len(), 3);
         assert_eq!(capacity_for(6 << 20), 10 << 20);

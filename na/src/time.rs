@@ -46,6 +46,15 @@ impl Time {
         Self(self.0.saturating_add(nanos))
     }
 
+    /// The nanoseconds in `duration`, or the most that there can be.
+    #[inline]
+    pub fn nanos_in(duration: Duration) -> u64 {
+        duration
+            .as_secs()
+            .saturating_mul(1_000_000_000)
+            .saturating_add(duration.subsec_nanos().into())
+    }
+
     /// The nanoseconds from `earlier` to this time, or 0.
     #[inline]
     pub fn nanos_since(self, earlier: Self) -> u64 {
@@ -58,8 +67,7 @@ impl Add<Duration> for Time {
 
     #[inline]
     fn add(self, duration: Duration) -> Self {
-        let seconds = duration.as_secs().saturating_mul(1_000_000_000);
-        self.plus_nanos(seconds).plus_nanos(duration.subsec_nanos().into())
+        self.plus_nanos(Self::nanos_in(duration))
     }
 }
 

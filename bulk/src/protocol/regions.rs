@@ -206,8 +206,8 @@ impl Regions {
     }
 
     #[inline]
-    pub fn has_events(&self) -> bool {
-        !self.due.is_empty()
+    pub fn events_due(&self) -> usize {
+        self.due.len()
     }
 
     pub fn next_event(&mut self, endpoints: &mut impl Endpoints) -> Option<Event> {

@@ -90,10 +90,10 @@ impl Resources {
         self.regions.remove_arena(arena, endpoints);
     }
 
-    /// Whether [`next_event`](Self::next_event) has anything to do.
+    /// How many things [`next_event`](Self::next_event) has to do.
     #[inline]
-    pub fn has_events(&self) -> bool {
-        self.regions.has_events()
+    pub fn events_due(&self) -> usize {
+        self.regions.events_due()
     }
 
     /// Ends grants and registrations that are due, up to the next thing for the engine to act on.

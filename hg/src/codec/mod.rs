@@ -30,15 +30,18 @@ impl Writer for Append<'_> {
 /// Appends `value` to `payload`.
 #[inline]
 pub(crate) fn encode<T: Serialize>(value: &T, payload: &mut Payload) -> Result<()> {
-    bincode::serde::encode_into_writer(value, Append(payload), FORMAT).map_err(
-        |error| match error {
-            EncodeError::Serde(_) => not_positional(),
-            EncodeError::UnexpectedEnd => {
-                Error::new(ErrorKind::Exhausted, "the process is out of memory")
-            }
-            error => Error::new(ErrorKind::Encoding, error),
-        },
-    )
+    bincode::serde::encode_into_writer(value, Append(payload), FORMAT).map_err(unencodable)
+}
+
+#[cold]
+fn unencodable(error: EncodeError) -> Error {
+    match error {
+        EncodeError::Serde(_) => not_positional(),
+        EncodeError::UnexpectedEnd => {
+            Error::new(ErrorKind::Exhausted, "the process is out of memory")
+        }
+        error => Error::new(ErrorKind::Encoding, error),
+    }
 }
 
 /// Decodes all of `bytes`, which are not trusted.
@@ -48,11 +51,23 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     let seed = Guarded::new(PhantomData::<T>, &budget);
     match bincode::serde::seed_decode_from_slice(seed, bytes, FORMAT) {
         Ok((value, used)) if used == bytes.len() => Ok(value),
-        Ok((_, used)) => Err(mismatch(&format!("{} bytes are left over", bytes.len() - used))),
-        Err(DecodeError::UnexpectedEnd { .. }) => Err(mismatch("the bytes end too early")),
-        Err(DecodeError::Serde(_)) => Err(not_positional()),
-        Err(DecodeError::OtherString(reason)) => Err(mismatch(&reason)),
-        Err(error) => Err(mismatch(&error.to_string())),
+        Ok((_, used)) => Err(left_over(bytes.len() - used)),
+        Err(error) => Err(undecodable(error)),
+    }
+}
+
+#[cold]
+fn left_over(count: usize) -> Error {
+    mismatch(&format!("{count} bytes are left over"))
+}
+
+#[cold]
+fn undecodable(error: DecodeError) -> Error {
+    match error {
+        DecodeError::UnexpectedEnd { .. } => mismatch("the bytes end too early"),
+        DecodeError::Serde(_) => not_positional(),
+        DecodeError::OtherString(reason) => mismatch(&reason),
+        error => mismatch(&error.to_string()),
     }
 }
 

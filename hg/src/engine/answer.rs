@@ -7,93 +7,45 @@ use std::sync::Arc;
 use petasos_na::provider::{ErrorExt, Time};
 use petasos_na::{Error, ErrorKind, Payload, Result, as_handler_error, catch, log};
 use serde::Serialize;
-use tracing::Span;
 
-use super::Call;
-use super::call::Caller;
 use super::registry::Entry;
 use super::stats::Tally;
 use crate::codec;
 use crate::reactor::Reactor;
-use crate::reactor::state::{Fate, Request, Served, Verdict};
+use crate::reactor::state::{Served, Verdict};
 use crate::rpc::{APPLICATION_ERROR, OK};
 
-/// A longer reply goes to the reactor at once, since only there does it count against the limits.
-const MAX_BATCHED: usize = 16 << 10;
-
-/// A call during its dispatch. Most are answered then, and never need an [`Answer`].
-pub(super) struct Serving<'a> {
-    pub caller: &'a Arc<Caller>,
-    pub entry: &'a Entry,
-    pub request: &'a mut Request,
-    /// `None` if this call is not among those that are timed.
-    pub started: Option<Time>,
-    /// Once it is answered, whether it succeeded.
-    pub succeeded: Option<bool>,
-}
-
-impl Serving<'_> {
-    /// The call, for its handler.
-    #[inline]
-    pub fn call(&self) -> Call {
-        Call::new(self.caller.clone(), self.request.served.call)
-    }
-
-    #[inline]
-    pub fn span(&self) -> Span {
-        tracing::debug_span!("call", rpc = self.entry.name, peer = %self.caller.info)
-    }
-
-    /// Answers with the reply that was encoded in the request's buffer, or with why there is none.
-    #[inline]
-    pub fn answer(&mut self, verdict: Verdict) {
-        self.succeeded = Some(matches!(verdict, Ok(true)));
-        let (verdict, request) =
-            (verdict.map_err(|error| logged(self.entry.name, error)), &mut *self.request);
-        if request.payload.len() <= MAX_BATCHED {
-            return request.fate = Fate::Answered(verdict);
-        }
-        request.fate = Fate::Deferred;
-        self.caller.engine.0.anchor.answer(
-            &request.served,
-            verdict,
-            std::mem::take(&mut request.payload),
-        );
-    }
-
-    /// Takes on the duty to answer later.
-    pub fn defer(&mut self) -> Answer {
-        let reactor = Arc::clone(&**self.caller.engine.0.anchor);
-        let (name, tally) = (self.entry.name, self.entry.tally.clone());
-        let started = self.started.unwrap_or_else(|| reactor.now());
-        self.request.fate = Fate::Deferred;
-        Answer { reactor, name, tally, served: Some(self.request.served), started }
-    }
-}
-
-/// Makes the reply in an empty `buffer`. This runs the program's code.
+/// Makes the reply in `buffer`. This runs the program's code.
 #[inline]
 pub(super) fn encode<R: Serialize, E: Serialize>(
     result: &Result<R, E>,
     one_way: bool,
     buffer: &mut Payload,
 ) -> Verdict {
-    let encoded =
-        buffer.append(&[if result.is_ok() { OK } else { APPLICATION_ERROR }]).and_then(|()| {
-            match result {
-                _ if one_way => Ok(()),
-                Ok(value) => codec::encode(value, buffer),
-                Err(error) => as_handler_error(|| codec::encode(error, buffer)),
-            }
-        });
-    encoded.map_err(|error| error.context("cannot encode the reply").mark_as_run())?;
-    Ok(result.is_ok())
+    match result {
+        Ok(value) => encode_as(OK, value, one_way, buffer).map(|()| true),
+        Err(error) => encode_error(error, one_way, buffer),
+    }
 }
 
 #[cold]
-pub(super) fn logged(name: &'static str, error: Error) -> Error {
+fn encode_error(error: &impl Serialize, one_way: bool, buffer: &mut Payload) -> Verdict {
+    as_handler_error(|| encode_as(APPLICATION_ERROR, error, one_way, buffer)).map(|()| false)
+}
+
+#[inline]
+fn encode_as(tag: u8, value: &impl Serialize, one_way: bool, buffer: &mut Payload) -> Result<()> {
+    #[cold]
+    fn unencodable(error: Error) -> Error {
+        error.context("cannot encode the reply").mark_as_run()
+    }
+    buffer.reset();
+    buffer.extend_from_slice(&[tag]);
+    if one_way { Ok(()) } else { codec::encode(value, buffer).map_err(unencodable) }
+}
+
+pub(super) fn logged(name: &'static str, error: &Error) {
     log!(debug, rpc = name, %error, "a call failed");
-    error
 }
 
 /// The duty to answer a call. Dropping it answers with an error.
@@ -107,15 +59,29 @@ pub(super) struct Answer {
 }
 
 impl Answer {
+    pub fn new(reactor: Arc<Reactor>, entry: &Entry, served: Served, started: Time) -> Self {
+        Self {
+            reactor,
+            name: entry.name,
+            tally: entry.tally.clone(),
+            served: Some(served),
+            started,
+        }
+    }
+
     /// Answers with what the handler returned, or with why it returned nothing.
     pub fn send<R: Serialize, E: Serialize>(&mut self, result: Result<Result<R, E>>) {
         if let Some(served) = self.served.take() {
-            let mut buffer = Payload::new();
+            let mut buffer = Payload::default();
             let verdict = contain(|| encode(&result?, served.one_way, &mut buffer));
             let time = self.reactor.now() - self.started;
             self.tally.record(time, 1, matches!(verdict, Ok(true)));
             self.tally.learn(time);
-            self.reactor.answer(&served, verdict.map_err(|error| logged(self.name, error)), buffer);
+            self.reactor.answer(
+                &served,
+                verdict.inspect_err(|error| logged(self.name, error)),
+                buffer,
+            );
         }
     }
 }
@@ -138,7 +104,7 @@ pub(super) fn contain<T>(code: impl FnOnce() -> Result<T>) -> Result<T> {
 }
 
 #[cold]
-fn panicked(message: &str) -> Error {
+pub(super) fn panicked(message: &str) -> Error {
     Error::new(ErrorKind::HandlerFailed, format!("the handler panicked: {message}")).mark_as_run()
 }
 

@@ -31,21 +31,13 @@ pub(super) struct Caller {
 
 impl Caller {
     /// Makes `last` the caller that `info` describes, with no allocation if it is or is free to be.
-    #[inline]
-    pub fn reuse<'a>(
-        last: &'a mut Option<Arc<Self>>,
-        engine: &EngineHandle,
-        info: &Arc<PeerInfo>,
-    ) -> &'a Arc<Self> {
-        let new = || Arc::new(Self { engine: engine.clone(), info: info.clone() });
-        let last = last.get_or_insert_with(new);
+    pub fn switch(last: &mut Arc<Self>, info: &Arc<PeerInfo>) {
         if !Arc::ptr_eq(&last.info, info) {
             match Arc::get_mut(last) {
                 Some(free) => free.info = info.clone(),
-                None => *last = new(),
+                None => *last = Arc::new(Self { engine: last.engine.clone(), info: info.clone() }),
             }
         }
-        last
     }
 }
 

@@ -1,141 +1,74 @@
 //! Handing requests to their handlers, and events to their observers.
 
-use std::iter::Peekable;
 use std::sync::Arc;
-use std::time::Duration;
 
 use petasos_na::provider::Time;
 use petasos_na::{Error, ErrorKind, Result, catch};
-use zerocopy::FromBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
-use super::answer::{Serving, contain};
+use super::answer::panicked;
 use super::call::Caller;
-use super::registry::{Entry, Handler};
-use super::stats::Sampler;
+use super::registry::Entry;
+use super::run::{Run, Slice};
 use super::{EngineHandle, Peer, PeerEvent};
 use crate::reactor::context;
-use crate::reactor::state::{Fate, PeerChange, Request, Requests, Service, Target, too_late};
+use crate::reactor::state::{PeerChange, Request, Service, Target};
 use crate::rpc::Header;
-use crate::session::PeerInfo;
-
-/// A batch that has taken this long leaves its other requests to later rounds, where they take turns
-/// with what has come meanwhile.
-const SLICE: Duration = Duration::from_millis(2);
-/// A call with less time than this to spare is checked against the clock itself.
-const NEAR: Duration = Duration::from_secs(1);
 
 /// The reactor holds this until it closes.
 pub(super) struct Dispatcher {
     engine: EngineHandle,
     /// The RPC and the sender of the last request, which are mostly those of the next.
-    entry: Option<Arc<Entry>>,
-    caller: Option<Arc<Caller>>,
-    /// The clock as it was last read, and when the batch's slice ends.
-    now: Time,
-    end: Time,
-}
-
-#[inline]
-fn header(request: &Request) -> Option<Header> {
-    Header::read_from_prefix(&request.payload).ok().map(|(header, _)| header)
+    last: Option<(Arc<Entry>, Arc<Caller>)>,
 }
 
 impl Dispatcher {
     pub fn new(engine: EngineHandle) -> Self {
-        Self { engine, entry: None, caller: None, now: Time::ZERO, end: Time::ZERO }
+        Self { engine, last: None }
     }
 
-    #[inline]
-    fn find(&mut self, request: &Request) -> Result<Arc<Entry>> {
-        let short = || Error::new(ErrorKind::Protocol, "protocol error: a request has no header");
-        let header = header(request).ok_or_else(short)?;
-        match self.entry.take() {
-            Some(entry) if entry.header == header && !entry.is_retired() => Ok(entry),
-            _ => self.engine.0.attached(|attached| attached.registry.find(header)),
-        }
-    }
-
-    /// Starts the requests at the front that are for `entry`; none if it has just been retired.
-    #[inline]
-    fn start_all<'a>(
-        &mut self,
-        entry: &Entry,
-        requests: &mut Peekable<impl Iterator<Item = (&'a Arc<PeerInfo>, &'a mut Request)>>,
-    ) {
-        entry.with_handler(|handler, sampler| {
-            while let Some((sender, request)) =
-                requests.next_if(|(_, it)| header(it) == Some(entry.header))
-            {
-                if self.may_start(request, entry) {
-                    self.start(entry, handler, sampler, sender, request);
-                }
-            }
+    /// Makes the RPC of `request` the last one.
+    #[inline(never)]
+    fn find(&mut self, request: &Request) -> Result<()> {
+        let short = |_| Error::new(ErrorKind::Protocol, "protocol error: a request has no header");
+        let (header, _) = Header::read_from_prefix(&request.payload).map_err(short)?;
+        let entry = self.engine.0.attached(|attached| attached.registry.find(header))?;
+        let caller = self.last.take().map(|(_, caller)| caller).unwrap_or_else(|| {
+            let info = request.sender.clone().expect("a request to dispatch has a sender");
+            Arc::new(Caller { engine: self.engine.clone(), info })
         });
-    }
-
-    /// If it may not, it is either answered or left unserved.
-    #[inline]
-    fn may_start(&mut self, request: &mut Request, entry: &Entry) -> bool {
-        if !matches!(request.fate, Fate::Unserved)
-            || self.now > self.end && request.served.can_wait()
-        {
-            return false;
-        }
-        let estimate = entry.tally.estimate();
-        if self.now + NEAR + estimate >= request.served.call.deadline {
-            self.now = self.engine.0.anchor.now();
-            if self.now >= request.served.last_start(request.arrived, estimate) {
-                request.fate = Fate::Answered(Err(too_late("its turn", "limits.max_calls")));
-                return false;
-            }
-        }
-        true
-    }
-
-    #[inline]
-    fn start(
-        &mut self,
-        entry: &Entry,
-        handler: &mut Handler,
-        sampler: &mut Sampler,
-        sender: &Arc<PeerInfo>,
-        request: &mut Request,
-    ) {
-        let (reactor, caller) =
-            (&self.engine.0.anchor, Caller::reuse(&mut self.caller, &self.engine, sender));
-        let started = sampler.is_due().then(|| reactor.now());
-        context::switch_to(Some(&request.served.call));
-        let mut serving = Serving { caller, entry, request, started, succeeded: None };
-        // What a handler leaves uncontained may come after its call has had its answer.
-        if let Err(error) = contain(|| Ok(handler(&mut serving)))
-            && let Fate::Unserved = serving.request.fate
-        {
-            serving.answer(Err(error));
-        }
-        let time = started.map(|started| {
-            self.now = reactor.now();
-            self.now - started
-        });
-        sampler.record(&entry.tally, time, serving.succeeded);
+        Ok(self.last = Some((entry, caller)))
     }
 }
 
 impl Service for Dispatcher {
-    fn serve(&mut self, requests: &mut Requests, now: Time) {
-        (self.now, self.end) = (now, now + SLICE);
-        let mut requests = requests.iter_mut().peekable();
-        while let Some((_, request)) = requests.peek_mut() {
-            match self.find(request) {
-                Ok(entry) => {
-                    self.start_all(&entry, &mut requests);
-                    context::switch_to(None);
-                    self.entry = Some(entry);
+    fn serve(&mut self, mut requests: &mut [Request], now: Time) {
+        let mut slice = Slice::new(now);
+        while let Some(first) = requests.first_mut() {
+            let mut taken = 0;
+            match &mut self.last {
+                Some((entry, caller))
+                    if first.payload.starts_with(entry.header.as_bytes())
+                        && !entry.is_retired() =>
+                {
+                    entry.with_handler(|handler, sampler| {
+                        let mut run = Run::new(entry, sampler, caller, &mut slice);
+                        if let Err(message) = catch(|| handler(&mut run, requests)) {
+                            let request = &mut requests[run.taken.saturating_sub(1)];
+                            let _ = catch(|| run.on_panic(request, panicked(&message)));
+                        }
+                        taken = run.taken;
+                    });
                 }
-                Err(error) => {
-                    request.fate = Fate::Answered(Err(error));
-                    requests.next();
+                _ => {
+                    if let Err(error) = self.find(first) {
+                        first.fail(error);
+                        taken = 1;
+                    }
                 }
             }
+            context::switch_to(None);
+            requests = &mut requests[taken..];
         }
     }
 

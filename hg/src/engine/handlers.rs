@@ -6,16 +6,17 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use petasos_bulk::receiving_inline;
-use petasos_na::{Payload, Result, catch};
+use petasos_na::{Error, Payload, Result, catch};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tracing::Span;
 
-use super::answer::{Serving, contain, encode, logged};
+use super::answer::{contain, encode, logged, panicked};
 use super::registry::Handler;
+use super::run::Run;
 use super::{Call, Responder};
 use crate::codec;
-use crate::reactor::state::{Fate, Parent, too_late};
+use crate::reactor::state::{Detour, Fate, Parent, Request, too_late};
 use crate::reactor::{World, context};
 use crate::rpc::Header;
 
@@ -27,15 +28,17 @@ where
     F: FnOnce(Call, A) -> Fut + Clone + Send + 'static,
     Fut: Future<Output = Result<R, E>> + Send + 'static,
 {
-    let mut slot = None;
-    Box::new(move |serving| match &serving.caller.engine.0.spawner {
-        None => run_in_place(serving, &handler, &mut slot),
-        Some(spawn) => {
-            let task = Box::pin(task_for(serving, handler.clone()));
+    let mut slot = Box::pin(None);
+    Box::new(move |run, requests| match run.engine().0.spawner {
+        None => run.each(requests, |run, request| run_in_place(run, request, &handler, &mut slot)),
+        Some(_) => run.each(requests, |run, request| {
+            let task = Box::pin(task_for(run, request, handler.clone()));
             context::switch_to(None);
             // If this panics or drops the task, the task's answer goes out as an error.
-            spawn(task);
-        }
+            if let Some(spawn) = &run.engine().0.spawner {
+                spawn(task);
+            }
+        }),
     })
 }
 
@@ -47,10 +50,9 @@ where
     F: Fn(Call, A) -> Result<R, E> + Send + Sync + 'static,
 {
     let handler = Arc::new(handler);
-    Box::new(move |serving| {
-        let (handler, span, call) = (handler.clone(), serving.span(), serving.call());
-        let (name, tally, request) =
-            (serving.entry.name, serving.entry.tally.clone(), &mut *serving.request);
+    let start = move |run: &Run<'_>, request: &mut Request| {
+        let (handler, span, call) = (handler.clone(), run.span(), run.call(request));
+        let (name, tally) = (run.entry.name, run.entry.tally.clone());
         let (served, arrived, mut payload) =
             (request.served, request.arrived, std::mem::take(&mut request.payload));
         let reactor = Arc::clone(&call.engine().0.anchor);
@@ -66,15 +68,16 @@ where
                 if started > served.last_start(arrived, tally.estimate()) {
                     return Err(too_late("a worker", "workers"));
                 }
-                let result = handler(call, arguments(&served.call, &mut payload)?);
+                let result = handler(call, arguments(&served.call, &mut payload, codec::decode)?);
                 tally.learn(reactor.now() - started);
                 encode(&result, served.one_way, &mut payload)
             });
             tally.record(reactor.now() - dispatched, 1, verdict == Ok(true));
-            (verdict.map_err(|error| logged(name, error)), payload)
+            (verdict.inspect_err(|error| logged(name, error)), payload)
         };
-        request.fate = Fate::Blocking(Box::new((Box::new(job), estimate)));
-    })
+        request.divert(Detour::Job(Box::new(job), estimate));
+    };
+    Box::new(move |run, requests| run.each(requests, &start))
 }
 
 pub(super) fn deferred<A, R, E, F>(handler: F) -> Handler
@@ -84,24 +87,36 @@ where
     E: Serialize + 'static,
     F: Fn(Call, A, Responder<R, E>) + Send + Sync + 'static,
 {
-    Box::new(move |serving| {
-        let (span, call, request) = (serving.span(), serving.call(), &mut *serving.request);
-        let _entered = span.enter();
-        match contain(|| arguments(&request.served.call, &mut request.payload)) {
-            // If it panics, the responder is dropped and answers.
-            Ok(args) => _ = catch(|| handler(call, args, Responder::new(serving.defer()))),
-            Err(error) => serving.answer(Err(error)),
-        }
+    Box::new(move |run, requests| {
+        run.each(requests, |run, request| {
+            match contain(|| arguments(&request.served.call, &mut request.payload, codec::decode)) {
+                // If it panics, the responder is dropped and answers.
+                Ok(args) => {
+                    _ = catch(|| {
+                        handler(run.call(request), args, Responder::new(run.defer(request)))
+                    })
+                }
+                Err(error) => request.fail(error),
+            }
+        })
     })
 }
 
-/// Decodes a request, and leaves its buffer empty.
+/// Decodes a request, and leaves it empty.
 #[inline]
-fn arguments<A: DeserializeOwned>(call: &Parent, request: &mut Payload) -> Result<A> {
+fn arguments<A>(
+    call: &Parent,
+    request: &mut Payload,
+    decode: impl FnOnce(&[u8]) -> Result<A>,
+) -> Result<A> {
+    #[cold]
+    fn undecodable(error: Error) -> Error {
+        error.context("the peer cannot decode the arguments")
+    }
     let bytes = request.get(size_of::<Header>()..).unwrap_or_default();
-    let decoded = receiving_inline(call.task(), || codec::decode(bytes));
+    let decoded = receiving_inline(call.task(), || decode(bytes));
     request.reset();
-    decoded.map_err(|error| error.context("the peer cannot decode the arguments"))
+    decoded.map_err(undecodable)
 }
 
 /// Polls a handler's future as part of its call.
@@ -122,9 +137,10 @@ fn step<F: Future>(
 /// wait takes the slot with it, and becomes a task.
 #[inline]
 fn run_in_place<A, R, E, F, Fut>(
-    serving: &mut Serving<'_>,
+    run: &Run<'_>,
+    request: &mut Request,
     handler: &F,
-    idle_slot: &mut Option<Pin<Box<Option<Fut>>>>,
+    slot: &mut Pin<Box<Option<Fut>>>,
 ) where
     A: DeserializeOwned,
     R: Serialize,
@@ -132,32 +148,39 @@ fn run_in_place<A, R, E, F, Fut>(
     F: FnOnce(Call, A) -> Fut + Clone,
     Fut: Future<Output = Result<R, E>> + Send + 'static,
 {
-    let (span, mut slot) = (serving.span(), idle_slot.take().unwrap_or_else(|| Box::pin(None)));
-    let first = span.in_scope(|| {
-        contain(|| {
-            let args = arguments(&serving.request.served.call, &mut serving.request.payload)?;
-            slot.set(Some(handler.clone()(serving.call(), args)));
-            let poll = poll_slot(&mut slot, &mut Context::from_waker(Waker::noop()));
-            let Poll::Ready(result) = &poll else { return Ok(None) };
-            slot.set(None);
-            encode(result, serving.request.served.one_way, &mut serving.request.payload).map(Some)
-        })
+    let caught = catch(|| {
+        match arguments(&request.served.call, &mut request.payload, |bytes| codec::decode(bytes)) {
+            Ok(args) => slot.set(Some(handler.clone()(run.call(request), args))),
+            Err(error) => return request.fail(error),
+        }
+        let poll = poll_slot(slot, &mut Context::from_waker(Waker::noop()));
+        let Poll::Ready(result) = poll else { return go_on_as_task(run, request, slot) };
+        slot.set(None);
+        let verdict = encode(&result, request.served.one_way, &mut request.payload);
+        drop(result);
+        request.answer(verdict);
     });
-    match first {
-        Ok(Some(succeeded)) => {
-            serving.answer(Ok(succeeded));
-            *idle_slot = Some(slot);
+    if let Err(message) = caught {
+        if request.fate == Fate::Unserved {
+            request.fail(panicked(&message));
         }
-        Ok(None) => {
-            let (mut answer, call) = (serving.defer(), serving.request.served.call);
-            let mut future = poll_fn(move |context| poll_slot(&mut slot, context));
-            let task = poll_fn(move |context| {
-                step(&call, &span, Pin::new(&mut future), context).map(|result| answer.send(result))
-            });
-            serving.caller.engine.0.anchor.spawn(task);
-        }
-        Err(error) => serving.answer(Err(error)),
+        slot.set(None);
     }
+}
+
+#[inline(never)]
+fn go_on_as_task<R: Serialize, E: Serialize>(
+    run: &Run<'_>,
+    request: &mut Request,
+    slot: &mut Pin<Box<Option<impl Future<Output = Result<R, E>> + Send + 'static>>>,
+) {
+    let (mut answer, call, span) = (run.defer(request), request.served.call, run.span());
+    let mut slot = std::mem::replace(slot, Box::pin(None));
+    let mut future = poll_fn(move |context| poll_slot(&mut slot, context));
+    let task = poll_fn(move |context| {
+        step(&call, &span, Pin::new(&mut future), context).map(|result| answer.send(result))
+    });
+    run.engine().0.anchor.spawn(task);
 }
 
 #[inline]
@@ -170,7 +193,8 @@ fn poll_slot<F: Future>(
 
 /// The whole of a call, for another executor.
 fn task_for<A, R, E, F, Fut>(
-    serving: &mut Serving<'_>,
+    run: &Run<'_>,
+    request: &mut Request,
     handler: F,
 ) -> impl Future<Output = ()> + Send + use<A, R, E, F, Fut>
 where
@@ -180,12 +204,12 @@ where
     F: FnOnce(Call, A) -> Fut + Send,
     Fut: Future<Output = Result<R, E>> + Send,
 {
-    let (span, call, parent) = (serving.span(), serving.call(), serving.request.served.call);
-    let (mut answer, mut payload) = (serving.defer(), std::mem::take(&mut serving.request.payload));
+    let (span, call, parent) = (run.span(), run.call(request), request.served.call);
+    let (mut answer, mut payload) = (run.defer(request), std::mem::take(&mut request.payload));
     async move {
         let mut future = pin!(async move {
             call.check()?;
-            let future = handler(call, arguments(&parent, &mut payload)?);
+            let future = handler(call, arguments(&parent, &mut payload, codec::decode)?);
             Ok(future.await)
         });
         poll_fn(|context| {

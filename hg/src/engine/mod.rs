@@ -9,6 +9,7 @@ mod handle;
 mod handlers;
 mod peer;
 mod registry;
+mod run;
 mod signals;
 mod sim;
 mod stats;

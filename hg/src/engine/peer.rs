@@ -12,7 +12,7 @@ use zerocopy::IntoBytes;
 use crate::codec;
 use crate::error::CallError;
 use crate::memory::Route;
-use crate::operation::{Operation, Work, nothing, unexpected};
+use crate::operation::{Operation, Outgoing, Work, failure, nothing};
 use crate::reactor::state::{Outcome, Reply, Target};
 use crate::reactor::{Anchor, Reactor, context};
 use crate::rpc::{APPLICATION_ERROR, OK, Rpc};
@@ -85,8 +85,8 @@ impl Peer {
     fn request<A: Serialize, R, E>(&self, rpc: Rpc<A, R, E>, args: &A, one_way: bool) -> Work {
         let (name, mut payload) = (rpc.name(), Payload::from_slice(rpc.header().as_bytes()));
         match carrying_inline(|| codec::encode(args, &mut payload)) {
-            Ok(()) => Work::Call { target: self.target, name, one_way, payload },
-            Err(error) => unencodable(name, error),
+            Ok(()) => Work::Call(Outgoing { target: self.target, name, one_way, payload }),
+            Err(error) => Work::Failed(unencodable(name, error)),
         }
     }
 
@@ -101,24 +101,35 @@ impl Peer {
 }
 
 #[cold]
-fn unencodable(name: &str, error: Error) -> Work {
+fn unencodable(name: &str, error: Error) -> Error {
     let what = format!("call \"{name}\" failed: cannot encode the arguments");
-    Work::Failed(error.context(what).with_fate(false))
+    error.context(what).with_fate(false)
 }
 
 fn decode_reply<R: DeserializeOwned, E: DeserializeOwned>(
-    outcome: Outcome,
+    mut outcome: Outcome,
     reactor: &Reactor,
 ) -> Result<R, CallError<E>> {
-    let Outcome::Reply(reply) = outcome else { return Err(unexpected(outcome).into()) };
+    let Outcome::Reply(reply) = &mut outcome else { return Err(failure(outcome).into()) };
     let decoded = match reply.bytes.split_first() {
-        Some((&OK, bytes)) => codec::decode(bytes).map(Ok),
-        Some((&APPLICATION_ERROR, bytes)) => {
-            as_handler_error(|| codec::decode(bytes)).map(|it| Err(CallError::App(it)))
+        Some((&OK, bytes)) => {
+            codec::decode(bytes).map_err(|cause| undecodable(reply, cause, reactor).into())
         }
+        _ => Err(decode_error(reply, reactor)),
+    };
+    // That is all that there is to drop.
+    reply.bytes.reset();
+    std::mem::forget(outcome);
+    decoded
+}
+
+#[cold]
+fn decode_error<E: DeserializeOwned>(reply: &Reply, reactor: &Reactor) -> CallError<E> {
+    let decoded = match reply.bytes.split_first() {
+        Some((&APPLICATION_ERROR, bytes)) => as_handler_error(|| codec::decode(bytes)),
         _ => Err(Error::new(ErrorKind::Encoding, "it is neither a result nor an error")),
     };
-    decoded.map_err(|cause| undecodable(&reply, cause, reactor))?
+    decoded.map_or_else(|cause| undecodable(reply, cause, reactor).into(), CallError::App)
 }
 
 #[cold]

@@ -7,13 +7,14 @@ use std::sync::{Arc, Mutex, TryLockError};
 
 use petasos_na::{Error, ErrorKind, Result, catch};
 
-use super::answer::Serving;
 use super::lock;
+use super::run::Run;
 use super::stats::{RpcStats, Sampler, Tally};
+use crate::reactor::state::Request;
 use crate::rpc::Header;
 
-/// Starts a call. It sets the fate of its request, unless it panics.
-pub(super) type Handler = Box<dyn FnMut(&mut Serving<'_>) + Send>;
+/// Starts the calls at the front of the requests, by [`Run::each`].
+pub(super) type Handler = Box<dyn FnMut(&mut Run<'_>, &mut [Request]) + Send>;
 
 pub(super) struct Entry {
     pub name: &'static str,

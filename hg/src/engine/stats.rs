@@ -4,6 +4,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use petasos_na::provider::Time;
 use serde::Serialize;
 
 use crate::counters::Counters;
@@ -20,8 +21,8 @@ pub struct Stats {
 }
 
 /// What one handler has done. Times run from a call's dispatch to its answer; the percentiles are
-/// at most an eighth too high. Counts are exact, but while a handler answers within a microsecond,
-/// its times are estimated from one call in 17.
+/// at most an eighth too high. Counts are exact, but if a handler answers at once and within 100 µs,
+/// its times are estimated: from one call in each 100 µs of its work, and at least one in 17.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct RpcStats {
@@ -47,9 +48,8 @@ pub struct RpcStats {
 const PRECISION: u32 = 3;
 const BUCKETS: usize = ((65 - PRECISION) << PRECISION) as usize;
 
-/// Reading the clock would be a large part of a call that is quicker than this.
-const QUICK: Duration = Duration::from_micros(1);
-const SKIPPED: u64 = 16;
+/// A handler's untimed calls in a row should take no longer than this, and be no more than that.
+const UNTIMED: (Duration, u64) = (Duration::from_micros(100), 16);
 
 /// Picks the calls of one handler that are timed, of those that it answers at once.
 #[derive(Default)]
@@ -65,19 +65,25 @@ impl Sampler {
         self.passed >= self.gap
     }
 
-    /// Records a call, which has a time if it was due. That stands for the ones before it too. One
-    /// that has not `succeeded` or failed yet is recorded by its answer.
+    /// How many calls the next timed one stands for.
+    pub fn weight(&self) -> u32 {
+        1 + self.passed as u32
+    }
+
+    /// Records a call that was not timed.
     #[inline]
-    pub fn record(&mut self, tally: &Tally, time: Option<Duration>, succeeded: Option<bool>) {
-        let Some(succeeded) = succeeded else { return };
-        let Some(time) = time else {
-            self.passed += 1;
-            tally.untimed.store(tally.untimed.load(Relaxed) + 1, Relaxed);
-            return tally.count_error(succeeded);
-        };
-        tally.record(time, 1 + self.passed, succeeded);
+    pub fn count(&mut self, tally: &Tally, succeeded: bool) {
+        self.passed += 1;
+        tally.untimed.store(tally.untimed.load(Relaxed) + 1, Relaxed);
+        tally.count_error(succeeded);
+    }
+
+    /// Records one that was. Its time stands for the calls before it too.
+    pub fn record(&mut self, tally: &Tally, time: Duration, succeeded: bool) {
+        tally.record(time, self.weight().into(), succeeded);
         tally.learn(time);
-        *self = Self { gap: if time < QUICK { SKIPPED } else { 0 }, passed: 0 };
+        let gap = Time::nanos_in(UNTIMED.0) / Time::nanos_in(time).max(1);
+        *self = Self { gap: gap.min(UNTIMED.1), passed: 0 };
     }
 }
 
@@ -115,22 +121,26 @@ impl Tally {
     /// Notes how long the handler took, from when it began.
     pub fn learn(&self, time: Duration) {
         let ([mean, deviation], nanos) =
-            (self.typical.each_ref().map(|it| it.load(Relaxed)), time.as_nanos() as u64);
+            (self.typical.each_ref().map(|it| it.load(Relaxed)), Time::nanos_in(time));
         let mean = if mean == 0 { nanos } else { mean };
         self.typical[0].store(mean - mean / 8 + nanos / 8, Relaxed);
         self.typical[1].store(deviation - deviation / 8 + mean.abs_diff(nanos) / 8, Relaxed);
     }
 
     /// A time within which it mostly ends.
-    #[inline]
     pub fn estimate(&self) -> Duration {
+        Duration::from_nanos(self.estimated_nanos())
+    }
+
+    #[inline]
+    pub fn estimated_nanos(&self) -> u64 {
         let [mean, deviation] = self.typical.each_ref().map(|it| it.load(Relaxed));
-        Duration::from_nanos(mean + mean / 8 + 2 * deviation)
+        mean + mean / 8 + 2 * deviation
     }
 
     /// Records one call, whose time stands for `weight`.
     pub fn record(&self, time: Duration, weight: u64, succeeded: bool) {
-        let nanos = time.as_nanos() as u64;
+        let nanos = Time::nanos_in(time);
         self.timed.fetch_add(1, Relaxed);
         self.buckets[bucket(nanos)].fetch_add(weight, Relaxed);
         self.nanos.fetch_add(nanos.saturating_mul(weight), Relaxed);
@@ -189,7 +199,10 @@ mod tests {
             let slow = BuildHasherDefault::<DefaultHasher>::new().hash_one(call).is_multiple_of(10);
             let time = Duration::from_nanos(if slow { 9_100 } else { 100 });
             timed += u32::from(sampler.is_due());
-            sampler.record(&tally, sampler.is_due().then_some(time), Some(call % 4 != 0));
+            match sampler.is_due() {
+                true => sampler.record(&tally, time, call % 4 != 0),
+                false => sampler.count(&tally, call % 4 != 0),
+            }
         }
         let stats = tally.snapshot("name", crate::Rpc::<(), ()>::new("name").header());
         assert_eq!((stats.calls, stats.errors), (100_000, 25_000));

@@ -11,7 +11,7 @@ use petasos_na::{Error, Result, out_of_memory};
 
 use super::Route;
 use super::expose::Exposed;
-use crate::operation::{Finish, Operation, Work, nothing, unexpected};
+use crate::operation::{Finish, Operation, Work, failure, nothing};
 use crate::reactor::Anchor;
 use crate::reactor::state::Outcome;
 
@@ -56,7 +56,7 @@ impl<W: Word> ExposedAtomics<W> {
     pub fn reclaim(self) -> Operation<Vec<W>> {
         self.exposed.reclaim(|outcome, _| match &outcome {
             Outcome::Memory(memory) if let Some(words) = memory.as_words() => words.values(),
-            _ => Err(unexpected(outcome)),
+            _ => Err(failure(outcome)),
         })
     }
 }
@@ -127,7 +127,7 @@ impl<W: Word> RemoteWord<W> {
     fn fetch(&self, op: AtomicOp, operand: W, comparand: W) -> Operation<W> {
         self.apply(op, [operand, comparand], |outcome, _| match outcome {
             Outcome::Value(value) => Ok(W::truncate(value)),
-            other => Err(unexpected(other)),
+            other => Err(failure(other)),
         })
     }
 

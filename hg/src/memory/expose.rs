@@ -11,7 +11,7 @@ use petasos_bulk::protocol::Permission;
 use petasos_bulk::{Handle, Inline, RemoteRead, RemoteWrite, Typed};
 use petasos_na::{Error, Result};
 
-use crate::operation::{Exposure, Finish, Operation, Work, nothing, unexpected};
+use crate::operation::{Exposure, Finish, Operation, Work, failure, nothing};
 use crate::reactor::state::Outcome;
 use crate::reactor::{Anchor, Reactor, wait};
 
@@ -42,7 +42,7 @@ impl Exposed {
 pub(super) fn take_back<B: Send + 'static>(outcome: Outcome, _: &Reactor) -> Result<B> {
     match outcome {
         Outcome::Memory(memory) => memory::take_back(memory),
-        other => Err(unexpected(other)),
+        other => Err(failure(other)),
     }
 }
 

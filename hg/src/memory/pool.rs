@@ -7,7 +7,7 @@ use petasos_bulk::{Host, Need, PoolBuf, Stock};
 use petasos_na::Result;
 use petasos_na::provider::Arena;
 
-use crate::operation::{Operation, Work, unexpected};
+use crate::operation::{Operation, Work, failure};
 use crate::reactor::state::{Outcome, Parent, claim};
 use crate::reactor::{Anchor, context};
 
@@ -60,7 +60,7 @@ impl Pool {
             Work::Buffer(self.stock.clone(), need, holder),
             |outcome, _| match outcome {
                 Outcome::Buffer(buffer) => Ok(buffer),
-                other => Err(unexpected(other)),
+                other => Err(failure(other)),
             },
         )
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use petasos_bulk::memory::{self, Memory, Readable, Writable};
 use petasos_bulk::{Access, Handle, Method, RemoteRead, RemoteWrite, Selection, Typed};
-use petasos_na::provider::Direction;
+use petasos_na::provider::{Direction, Time};
 use petasos_na::{Error, Result, out_of_memory};
 
 use super::Route;
@@ -86,7 +86,7 @@ impl<B: Send + 'static> Transfer<B> {
 
     /// As [`Operation::timeout`](crate::Operation::timeout).
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.spec.terms.timeout = Some(timeout);
+        self.spec.terms.timeout = Some(Time::nanos_in(timeout));
         self
     }
 
@@ -127,23 +127,25 @@ impl Spec {
         }
     }
 
-    fn post(&self, local: Box<Memory>) -> Option<Started> {
+    fn post(&self, local: Box<Memory>) -> Started {
         let Self { route, handle, direction, part, terms, flaw } = self;
         let access =
             flaw.clone().map_or_else(|| Access::copy(*direction, handle, &local, part), Err);
         // Only this keeps the way to another owner until the transfer has its link.
         let owner = route.owner(handle);
-        let mut locked = route.anchor.lock().ok()?;
-        let post = Post::new(&mut locked.state, terms);
-        Some(match (access, &owner) {
-            (Ok(access), Ok((_, target))) => {
-                post.transfer(*target, access, handle, local, context::may_be_eager)
+        let started = route.anchor.with_state(|state| {
+            let post = Post::new(state, terms);
+            match (access, &owner) {
+                (Ok(access), Ok((_, target))) => {
+                    post.transfer(*target, access, handle, local, context::may_be_eager)
+                }
+                (Ok(access), Err(error)) => {
+                    Started::Posted(post.access(Err(error.clone()), access, Some(local)))
+                }
+                (Err(error), _) => Started::Posted(post.refuse(error, local)),
             }
-            (Ok(access), Err(error)) => {
-                Started::Posted(post.access(Err(error.clone()), access, Some(local)))
-            }
-            (Err(error), _) => Started::Posted(post.finished(Err(error))),
-        })
+        });
+        started.unwrap_or(Started::Over)
     }
 }
 

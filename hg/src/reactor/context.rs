@@ -4,26 +4,27 @@ use std::cell::Cell;
 use std::num::NonZeroU32;
 
 use super::state::{Parent, Terms};
-use crate::session::MAX_DEPTH;
 
 /// How many operations in a row may end without a round. A loop over them must let the rounds go on.
 const EAGER: u8 = 64;
 
+/// Aligned, so that it moves in one piece.
 #[derive(Clone, Copy)]
+#[repr(align(16))]
 pub(crate) struct Role {
     pub must_not_block: bool,
     /// The reactor that this thread drives, or will if the future that it polls is pending.
     pub driving: Option<NonZeroU32>,
     /// The reactor whose blocking handler it is running.
     pub worker_of: Option<NonZeroU32>,
-    /// What is left of [`EAGER`].
-    eager: u8,
 }
 
 thread_local! {
     static PARENT: Cell<Option<Parent>> = const { Cell::new(None) };
     static ROLE: Cell<Role> =
-        const { Cell::new(Role { must_not_block: false, driving: None, worker_of: None, eager: EAGER }) };
+        const { Cell::new(Role { must_not_block: false, driving: None, worker_of: None }) };
+    /// What is left of [`EAGER`].
+    static EAGERNESS: Cell<u8> = const { Cell::new(EAGER) };
 }
 
 #[inline]
@@ -40,16 +41,15 @@ pub(crate) fn parent() -> Option<Parent> {
 /// The terms of an operation that is part of `parent`.
 #[inline]
 pub(crate) fn terms(parent: Option<Parent>) -> Terms {
-    let depth = parent.map_or(0, |parent| (parent.depth + 1).min(MAX_DEPTH));
-    Terms { timeout: None, parent, depth }
+    Terms { timeout: None, parent, loose_depth: 0 }
 }
 
 /// Whether an operation whose result is at hand may end at once.
 #[inline]
 pub(crate) fn may_be_eager() -> bool {
-    let role = role();
-    ROLE.set(Role { eager: role.eager.checked_sub(1).unwrap_or(EAGER), ..role });
-    role.eager > 0
+    let left = EAGERNESS.get().checked_sub(1);
+    EAGERNESS.set(left.unwrap_or(EAGER));
+    left.is_some()
 }
 
 /// Puts back what the thread was doing.
@@ -65,7 +65,8 @@ impl Drop for Restore {
 
 #[inline]
 fn enter(parent: Option<Parent>, role: Role) -> Restore {
-    Restore(PARENT.replace(parent), ROLE.replace(Role { eager: EAGER, ..role }))
+    EAGERNESS.set(EAGER);
+    Restore(PARENT.replace(parent), ROLE.replace(role))
 }
 
 /// Enters a step of a call's async handler, in which nothing may block.
@@ -78,7 +79,7 @@ pub(crate) fn enter_async(call: &Parent) -> Restore {
 #[inline]
 pub(crate) fn switch_to(call: Option<&Parent>) {
     PARENT.set(call.copied());
-    ROLE.set(Role { eager: EAGER, ..role() });
+    EAGERNESS.set(EAGER);
 }
 
 /// Enters a call's blocking handler. Its waits leave progress to whoever dispatched it.
@@ -89,10 +90,7 @@ pub(crate) fn enter_blocking(call: &Parent) -> Restore {
 /// Enters the user code that a reactor's loop runs, as part of no call.
 #[inline]
 pub(super) fn enter_loop(reactor: NonZeroU32) -> Restore {
-    enter(
-        None,
-        Role { must_not_block: true, driving: Some(reactor), worker_of: None, eager: EAGER },
-    )
+    enter(None, Role { must_not_block: true, driving: Some(reactor), worker_of: None })
 }
 
 /// Enters a poll of a future, after which this thread will drive `reactor`.

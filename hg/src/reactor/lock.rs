@@ -3,7 +3,7 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 use std::time::Duration;
 
 use petasos_na::provider::Time;
@@ -42,7 +42,11 @@ impl Lock {
 
     #[inline]
     pub fn acquire(&self) -> Peek<'_> {
-        let guard = self.mutex.try_lock().ok().unwrap_or_else(|| self.contend());
+        let guard = match self.mutex.try_lock() {
+            Ok(guard) => guard,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => self.contend(),
+        };
         self.takings.store(self.takings.load(Relaxed).wrapping_add(1), Relaxed);
         guard
     }
@@ -129,15 +133,18 @@ impl<'a> Locked<'a> {
 
     #[inline]
     fn release(&mut self) {
-        if let Some(guard) = self.guard.take()
-            && (guard.state.has_leftovers() | guard.driver.has_sleeper() | log::has_deferred())
-        {
-            tidy_up(self.reactor, guard);
-        }
+        self.guard.take().into_iter().for_each(|guard| release(self.reactor, guard));
     }
 }
 
-#[inline(never)]
+#[inline]
+pub(super) fn release(reactor: &Reactor, guard: Peek<'_>) {
+    if guard.state.has_leftovers() || guard.driver.has_sleeper() || log::has_deferred() {
+        tidy_up(reactor, guard);
+    }
+}
+
+#[cold]
 fn tidy_up(reactor: &Reactor, mut guard: Peek<'_>) {
     let Guarded { state, driver } = &mut *guard;
     state.settle();
@@ -147,7 +154,7 @@ fn tidy_up(reactor: &Reactor, mut guard: Peek<'_>) {
         driver.rouse_background();
     }
     let doorbell = driver.sleeper_to_wake(state);
-    let (garbage, jobs) = (std::mem::take(&mut state.garbage), state.take_jobs());
+    let (garbage, jobs) = (std::mem::take(state.garbage()), state.take_jobs());
     drop(guard);
     doorbell.into_iter().for_each(|doorbell| doorbell.ring());
     reactor.workers.run(jobs, closed);

@@ -142,7 +142,16 @@ impl Reactor {
         Ok(Locked::new(self))
     }
 
-    /// The same at less cost, for a look that leaves nothing to do.
+    /// Runs `act` under the lock.
+    #[inline]
+    pub fn with_state<R>(&self, act: impl FnOnce(&mut State) -> R) -> Result<R> {
+        let mut guard = self.peek()?;
+        let result = act(&mut guard.state);
+        lock::release(self, guard);
+        Ok(result)
+    }
+
+    /// Takes the lock at less cost, for a look that leaves nothing to do.
     #[inline]
     pub fn peek(&self) -> Result<Peek<'_>> {
         self.check_process()?;
@@ -166,9 +175,9 @@ impl Reactor {
     }
 
     /// Answers a call after its dispatch.
-    pub fn answer(&self, served: &Served, verdict: Verdict, mut payload: Payload) {
+    pub fn answer(&self, served: &Served, verdict: Verdict, payload: Payload) {
         if let Ok(mut locked) = self.lock() {
-            locked.state.answer_later(served, verdict, &mut payload);
+            locked.state.answer(served, verdict, payload);
         }
     }
 
@@ -181,9 +190,7 @@ impl Reactor {
 
     /// Sends what has been posted.
     pub fn flush(&self) {
-        if let Ok(mut locked) = self.lock() {
-            locked.state.flush_now();
-        }
+        let _ = self.with_state(State::flush_now);
     }
 
     /// Begins to shut down.
@@ -198,7 +205,7 @@ impl Reactor {
     pub fn spawn(self: &Arc<Self>, future: impl Future<Output = ()> + Unpin + Send + 'static) {
         let Ok(mut locked) = self.lock() else { return };
         if locked.state.life.is_closed() {
-            return locked.state.garbage.push(Box::new(future));
+            return locked.state.garbage().push(Box::new(future));
         }
         let reactor = Arc::downgrade(self);
         locked.state.tasks.spawn(future, move |task| schedule(&reactor, task));

@@ -32,13 +32,23 @@ pub(super) enum Until<'a> {
 /// Runs rounds, and returns whether the last one moved anything.
 #[inline]
 pub(super) fn drive(reactor: &Reactor, locked: &mut Locked<'_>, until: &Until<'_>) -> bool {
-    // User code is contained further in, so this is a bug of ours. It must not hang the waiters.
-    catch(|| run(reactor, locked, until)).unwrap_or_else(|_| {
-        locked.relock();
-        locked.state.in_round = false;
-        locked.state.close();
-        true
-    })
+    catch(|| run(reactor, locked, until)).unwrap_or_else(|_| give_up(locked))
+}
+
+/// Runs one round, likewise.
+#[inline]
+pub(super) fn drive_once(reactor: &Reactor, locked: &mut Locked<'_>) -> bool {
+    catch(|| round(reactor, locked, false)).unwrap_or_else(|_| give_up(locked))
+}
+
+/// User code is contained further in, so a panic here is a bug of ours. It must not hang the waiters.
+#[cold]
+fn give_up(locked: &mut Locked<'_>) -> bool {
+    locked.relock();
+    locked.state.in_round = false;
+    locked.state.close();
+    locked.unlocked(|| ());
+    true
 }
 
 fn run(reactor: &Reactor, locked: &mut Locked<'_>, until: &Until<'_>) -> bool {
@@ -73,7 +83,7 @@ fn run(reactor: &Reactor, locked: &mut Locked<'_>, until: &Until<'_>) -> bool {
 }
 
 /// Collects under the lock, runs user code outside it, and sends what that posted.
-#[inline]
+#[inline(never)]
 fn round(reactor: &Reactor, locked: &mut Locked<'_>, spinning: bool) -> bool {
     let Guarded { state, driver } = &mut **locked;
     state.in_round = true;
@@ -86,12 +96,14 @@ fn round(reactor: &Reactor, locked: &mut Locked<'_>, spinning: bool) -> bool {
             batch.run();
         });
         locked.state.absorb(&mut batch);
-        (locked.driver.batch, moved) = (Some(batch), true);
+        locked.driver.batch.get_or_insert(batch);
+        moved = true;
     }
     let state = &mut locked.state;
     state.in_round = false;
     state.flush();
     if state.has_leftovers() | log::has_deferred() {
+        std::hint::cold_path();
         locked.unlocked(|| ());
     }
     moved

@@ -7,11 +7,10 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use petasos_bulk::OperationId;
-use petasos_na::provider::Time;
 use petasos_na::{Error, ErrorKind, Result};
 
 use super::lock::{Guarded, Locked};
-use super::rounds::{Until, drive};
+use super::rounds::{Until, drive, drive_once};
 use super::state::{Outcome, closed};
 use super::waiter::Waiter;
 use super::{Reactor, context};
@@ -49,10 +48,14 @@ pub(crate) fn block_on<F: Future + ?Sized>(
 }
 
 /// Waits for an operation's result, and takes it.
-#[inline]
-pub(crate) fn for_result(reactor: &Reactor, id: OperationId) -> Result<Outcome> {
-    let result = reactor.peek()?.state.operations().take(id);
-    result.unwrap_or_else(|| drive_for(reactor, id))
+#[inline(never)]
+pub(crate) fn for_result(reactor: &Reactor, id: OperationId) -> Outcome {
+    if let Ok(mut guard) = reactor.peek()
+        && guard.state.operations().is_delivered(id)
+    {
+        return guard.state.operations().take(id);
+    }
+    drive_for(reactor, id).unwrap_or_else(Outcome::Failed)
 }
 
 #[inline(never)]
@@ -61,23 +64,23 @@ fn drive_for(reactor: &Reactor, id: OperationId) -> Result<Outcome> {
     if !is_passive(reactor) && reactor.world.is_none() && locked.driver.try_take_over() {
         take_turn(reactor, &mut locked, &Until::Delivered(id));
     }
-    let result = locked.state.operations().take(id);
+    if locked.state.operations().is_delivered(id) {
+        return Ok(locked.state.operations().take(id));
+    }
     drop(locked);
-    let future = poll_fn(|context| poll_result(reactor, id, context.waker()));
-    result.unwrap_or_else(|| block_on(reactor, pin!(future)).flatten())
+    block_on(reactor, pin!(poll_fn(|context| poll_result(reactor, id, context.waker()))))
 }
 
 /// Takes an operation's result, or has `waker` woken when it is there.
-#[inline]
-pub(crate) fn poll_result(
-    reactor: &Reactor,
-    id: OperationId,
-    waker: &Waker,
-) -> Poll<Result<Outcome>> {
-    let mut guard = reactor.peek()?;
+#[inline(never)]
+pub(crate) fn poll_result(reactor: &Reactor, id: OperationId, waker: &Waker) -> Poll<Outcome> {
+    let mut guard = match reactor.peek() {
+        Ok(guard) => guard,
+        Err(error) => return Poll::Ready(Outcome::Failed(error)),
+    };
     let Guarded { state, driver } = &mut *guard;
-    if let Some(result) = state.operations().take(id) {
-        return Poll::Ready(result);
+    if state.operations().is_delivered(id) {
+        return Poll::Ready(state.operations().take(id));
     }
     let replaced = state.operations().set_waker(id, waker);
     if context::role().driving != Some(reactor.number) {
@@ -149,15 +152,24 @@ pub(crate) fn progress(reactor: &Reactor, timeout: Duration) -> Result<bool> {
         return Err(closed());
     }
     if !driver.try_take_over() {
+        std::hint::cold_path();
         state.flush();
         drop(locked);
         std::thread::sleep(timeout.min(Duration::from_millis(1)));
         return Ok(false);
     }
     let at_once = timeout.is_zero() || reactor.world.is_some();
-    let until = Until::Progress(if at_once { Time::ZERO } else { reactor.now() + timeout });
-    let moved = drive(reactor, &mut locked, &until);
+    let moved = if at_once {
+        drive_once(reactor, &mut locked)
+    } else {
+        drive_until(reactor, &mut locked, timeout)
+    };
     let Guarded { state, driver } = &mut *locked;
     driver.step_down(state);
     Ok(moved)
+}
+
+#[inline(never)]
+fn drive_until(reactor: &Reactor, locked: &mut Locked<'_>, timeout: Duration) -> bool {
+    drive(reactor, locked, &Until::Progress(reactor.now() + timeout))
 }

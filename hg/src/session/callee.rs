@@ -6,32 +6,31 @@ use petasos_bulk::shares::Tenant;
 use petasos_na::frame::{Head, take, violation};
 use petasos_na::provider::{ErrorExt, Time};
 use petasos_na::{Error, ErrorKind, Payload, Result};
-use zerocopy::IntoBytes;
 use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::caller::Nesting;
 use super::context::{Context, Event, Intake};
-use super::frames::{self, MAX_DEPTH, weight};
+use super::frames::{self, MAX_DEPTH, SHORT, weight};
 use super::message::{Incoming, Outgoing};
 use super::outbox::{Outbox, Wire};
 use crate::limits::too_large;
 
 /// What a request is charged beyond its bytes, for the tables that it takes up.
 const OVERHEAD: u32 = 256;
-/// The longest reply that is queued as a control frame.
-const SHORT_REPLY: usize = 1024;
 
 /// A call from the peer, which needs one answer.
+#[derive(Clone, Copy)]
 pub(crate) struct Inbound {
     /// No other call to this reactor has it.
     pub serial: u64,
-    pub deadline: Time,
+    /// The nanoseconds that it has left.
+    pub remaining: u64,
     pub slot: u16,
     pub depth: u8,
     pub one_way: bool,
     /// What it added to `Context::buffered`. That lasts until its handler ends, if the link does not.
     pub charge: u32,
-    pub payload: Payload,
 }
 
 #[derive(Clone, Copy)]
@@ -84,35 +83,45 @@ impl Callee {
         self.incoming.as_mut().is_some_and(|incoming| incoming.0.is_starved())
     }
 
-    /// Returns the call, if this frame has all of it and it is not refused.
+    /// Takes in a request that needs no second thought: it is light, whole and welcome. Returns the
+    /// call and its bytes.
     #[inline]
+    pub fn on_short_request<'a>(
+        &mut self,
+        head: Head,
+        rest: &'a [u8],
+        cx: &mut Context,
+    ) -> Option<(Inbound, &'a [u8])> {
+        if let Ok((remaining, bytes)) = U64::read_from_prefix(rest)
+            && bytes.len() == head.len.get() as usize
+            && weight(bytes.len()) == 0
+            && let Some(Slot::Free) = self.slots.get(usize::from(head.slot.get()))
+            && self.incoming.is_none()
+            && cx.intake == Intake::All
+            && cx.has_room(0, bytes.len())
+        {
+            return Some((self.accept(head, 0, remaining.get().min(cx.max_call_time), cx), bytes));
+        }
+        std::hint::cold_path();
+        None
+    }
+
+    /// Begins any other request. Returns the call and its bytes, if this frame has all of them and it
+    /// is not refused.
     pub fn on_request(
         &mut self,
         head: Head,
         mut rest: &[u8],
         outbox: &mut Outbox,
         cx: &mut Context,
-    ) -> Result<Option<Inbound>> {
-        let remaining = take::<U64>(&mut rest)?.get();
-        let deadline = cx.now.plus_nanos(remaining).min(cx.now + cx.limits.max_call_time);
-        let (slot, len) = (usize::from(head.slot.get()), head.len.get() as usize);
-        if !matches!(self.slots.get(slot), Some(Slot::Free))
-            || weight(len) > 0
-            || self.incoming.is_some()
-        {
-            self.make_room(head, cx)?;
-        }
-        if len != rest.len() {
-            self.incoming = Some(Box::new((Incoming::new(head), deadline)));
-            return self.on_request_more(rest, outbox, cx);
-        }
-        let mut payload = Payload::new();
-        let bytes = payload.append(rest).map(|()| payload);
-        Ok(self.accept(head, deadline, bytes, outbox, cx))
+    ) -> Result<Option<(Inbound, Payload)>> {
+        let remaining = take::<U64>(&mut rest)?.get().min(cx.max_call_time);
+        self.make_room(head, cx)?;
+        self.incoming = Some(Box::new((Incoming::new(head), cx.now.plus_nanos(remaining))));
+        self.on_request_more(rest, outbox, cx)
     }
 
     /// Checks a request against the credits that we gave, and makes sure that its slot exists.
-    #[cold]
     fn make_room(&mut self, head: Head, cx: &Context) -> Result<()> {
         let (slot, len) = (usize::from(head.slot.get()), head.len.get() as usize);
         let (credits, max_message) = (cx.limits.max_calls_per_peer, cx.limits.max_message());
@@ -139,7 +148,7 @@ impl Callee {
         part: &[u8],
         outbox: &mut Outbox,
         cx: &mut Context,
-    ) -> Result<Option<Inbound>> {
+    ) -> Result<Option<(Inbound, Payload)>> {
         let mut entry = self
             .take_incoming(cx)
             .ok_or_else(|| violation("more of a request that never began"))?;
@@ -147,11 +156,23 @@ impl Callee {
         if entry.0.bytes.is_ok() && !self.has_room(entry.0.held(), cx) {
             entry.0.bytes = Err(overloaded());
         }
-        if whole {
-            return Ok(self.accept(entry.0.head, entry.1, entry.0.bytes, outbox, cx));
+        if !whole {
+            cx.buffered += entry.0.held() as u64;
+            self.incoming = Some(entry);
+            return Ok(None);
         }
-        cx.buffered += entry.0.held() as u64;
-        self.incoming = Some(entry);
+        let (Incoming { head, bytes, .. }, deadline) = *entry;
+        let open = cx.intake == Intake::All
+            || cx.intake == Intake::Own && self.nesting == Nesting::Unbounded;
+        match bytes.and_then(|bytes| if open { Ok(bytes) } else { Err(shutting_down()) }) {
+            Ok(bytes) => {
+                return Ok(Some((
+                    self.accept(head, weight(bytes.len()), deadline.nanos_since(cx.now), cx),
+                    bytes,
+                )));
+            }
+            Err(error) => refuse(head.slot.get(), &error, outbox, cx),
+        }
         Ok(None)
     }
 
@@ -159,36 +180,19 @@ impl Callee {
         self.incoming.take().inspect(|entry| cx.buffered -= entry.0.held() as u64)
     }
 
-    #[inline]
     fn has_room(&self, len: usize, cx: &Context) -> bool {
         cx.has_room(if weight(len) > 0 { self.weight + self.reply_bytes } else { 0 }, len)
     }
 
     #[inline]
-    fn accept(
-        &mut self,
-        head: Head,
-        deadline: Time,
-        bytes: Result<Payload>,
-        outbox: &mut Outbox,
-        cx: &mut Context,
-    ) -> Option<Inbound> {
+    fn accept(&mut self, head: Head, weight: usize, remaining: u64, cx: &mut Context) -> Inbound {
         let (slot, len, one_way) = (head.slot.get(), head.len.get(), head.flag & 1 != 0);
-        let open = cx.intake == Intake::All
-            || cx.intake == Intake::Own && self.nesting == Nesting::Unbounded;
-        let payload = match bytes {
-            Ok(payload) if open && self.has_room(len as usize, cx) => payload,
-            Ok(_) => {
-                return refuse(slot, if open { overloaded() } else { shutting_down() }, outbox, cx);
-            }
-            Err(error) => return refuse(slot, error, outbox, cx),
-        };
-        let (serial, charge, weight) = (cx.serial + 1, len + OVERHEAD, weight(len as usize));
+        let (serial, charge) = (cx.serial + 1, len + OVERHEAD);
         (cx.serial, cx.buffered) = (serial, cx.buffered + u64::from(charge));
         self.slots[usize::from(slot)] = Slot::Serving { serial, weight: weight as u32, one_way };
         (self.serving, self.weight) = (self.serving + 1, self.weight + weight);
         let depth = if self.nesting == Nesting::Unknown { 0 } else { head.flag >> 1 };
-        Some(Inbound { serial, deadline, slot, depth, one_way, charge, payload })
+        Inbound { serial, remaining, slot, depth, one_way, charge }
     }
 
     /// Frees the slot of a call, unless that has had its answer or came over an earlier link.
@@ -219,26 +223,36 @@ impl Callee {
         if !self.vacate(slot, serial) {
             return true;
         }
-        let head = Head::new(frames::REPLY, 0, slot, payload.len() as u32);
-        let sent = payload.len() <= SHORT_REPLY.min(self.max_reply)
-            && outbox.send(wire, head.as_bytes(), payload).is_some();
-        if !sent {
-            self.queue_reply(head, std::mem::take(payload), outbox, cx);
+        let bytes = &payload[..];
+        if bytes.len() > SHORT || bytes.len() > self.max_reply || !outbox.is_clear() {
+            self.queue_reply(slot, payload, outbox, cx);
+            return false;
         }
-        sent
+        outbox.send_short(
+            wire,
+            Head::new(frames::REPLY, 0, slot, bytes.len() as u32).as_bytes(),
+            bytes,
+        );
+        true
     }
 
-    #[inline(never)]
-    fn queue_reply(&mut self, head: Head, payload: Payload, outbox: &mut Outbox, cx: &mut Context) {
-        let (slot, len) = (head.slot.get(), payload.len());
+    #[cold]
+    fn queue_reply(
+        &mut self,
+        slot: u16,
+        payload: &mut Payload,
+        outbox: &mut Outbox,
+        cx: &mut Context,
+    ) {
+        let (len, payload) = (payload.len(), std::mem::take(payload));
         if len > self.max_reply {
             fail(
                 slot,
                 &too_large(len, self.max_reply, "caller").context("the reply").mark_as_run(),
                 outbox,
             );
-        } else if len <= SHORT_REPLY {
-            outbox.push(head.with(&[&payload]));
+        } else if len <= SHORT {
+            outbox.push(Head::new(frames::REPLY, 0, slot, len as u32).with(&[&payload]));
         } else if weight(len) > 0 && !cx.has_room(self.reply_bytes, len) {
             fail(slot, &overloaded().mark_as_run(), outbox);
         } else {
@@ -291,7 +305,7 @@ impl Callee {
         match self.slots.get(usize::from(slot)).copied() {
             _ if self.incoming.as_ref().is_some_and(|entry| entry.0.head.slot == slot) => {
                 self.take_incoming(cx);
-                refuse(slot, cancelled(), outbox, cx);
+                refuse(slot, &cancelled(), outbox, cx);
             }
             Some(Slot::Serving { serial, .. }) => {
                 cx.events.push_back(Event::Cancelled(tenant, serial))
@@ -337,11 +351,9 @@ fn fail(slot: u16, error: &Error, outbox: &mut Outbox) {
     outbox.push(Head::error(frames::FAILURE, slot, error));
 }
 
-#[cold]
-fn refuse(slot: u16, error: Error, outbox: &mut Outbox, cx: &mut Context) -> Option<Inbound> {
+fn refuse(slot: u16, error: &Error, outbox: &mut Outbox, cx: &mut Context) {
     cx.refused += 1;
-    fail(slot, &error, outbox);
-    None
+    fail(slot, error, outbox);
 }
 
 pub(crate) fn cancelled() -> Error {

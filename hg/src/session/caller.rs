@@ -7,6 +7,7 @@
 //! nesting has one slot in reserve, and the deepest call can always go on.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::hint::cold_path;
 
 use petasos_bulk::OperationId;
 use petasos_na::frame::{Head, violation};
@@ -16,7 +17,7 @@ use slab::Slab;
 use zerocopy::IntoBytes;
 
 use super::context::{Context, Event};
-use super::frames::{self, MAX_DEPTH, RequestHead, weight};
+use super::frames::{self, MAX_DEPTH, RequestHead, SHORT, weight};
 use super::message::{Incoming, Outgoing};
 use super::outbox::{Outbox, Wire};
 use crate::limits::too_large;
@@ -27,7 +28,7 @@ const MAX_SLOTS: usize = 1 << u16::BITS;
 #[derive(Clone, Copy)]
 pub(crate) struct Outbound {
     pub id: OperationId,
-    /// Without one, the handler gets the default timeout from when the request leaves.
+    /// With `None`, the handler gets the default timeout from when the request leaves.
     pub deadline: Option<Time>,
     pub one_way: bool,
     pub depth: u8,
@@ -50,6 +51,13 @@ struct Slot {
     one_way: bool,
     depth: u8,
     from_reserve: bool,
+}
+
+impl Slot {
+    #[inline]
+    fn of(&Outbound { id, one_way, depth, .. }: &Outbound, weight: usize) -> Self {
+        Self { id, weight: weight as u32, one_way, depth, from_reserve: false }
+    }
 }
 
 #[derive(Default)]
@@ -94,6 +102,7 @@ impl Caller {
         !self.slots.is_empty() || !self.queue.is_empty()
     }
 
+    #[inline]
     pub fn has_unsent(&self) -> bool {
         self.outgoing.is_some() || !self.queue.is_empty()
     }
@@ -114,31 +123,34 @@ impl Caller {
         self.slots.len() < self.credits && self.weight + weight(len) <= self.max_message
     }
 
-    /// Sends a new call and returns its slot, or else queues it. A request that has left whole leaves
-    /// its empty buffer in `payload`.
+    /// Whether a call of `len` bytes can leave whole, now.
     #[inline]
-    pub fn call(
-        &mut self,
-        call: &Outbound,
-        payload: &mut Payload,
-        outbox: &mut Outbox,
-        wire: &mut impl Wire,
-        cx: &mut Context,
-    ) -> Option<u16> {
-        let len = payload.len();
-        if !self.has_unsent()
+    pub fn can_send_short(&self, len: usize, outbox: &Outbox) -> bool {
+        len <= SHORT
             && len <= self.max_message
-            && self.has_credit(len)
-            && let Some(slot) = self.send(call, payload, outbox, wire, cx)
-        {
-            return Some(slot);
-        }
-        self.enqueue(*call, std::mem::take(payload));
-        None
+            && self.slots.len() < self.credits
+            && !self.has_unsent()
+            && outbox.is_clear()
     }
 
-    #[cold]
-    fn enqueue(&mut self, call: Outbound, payload: Payload) {
+    /// Sends such a call, and returns its slot.
+    #[inline]
+    pub fn send_short(
+        &mut self,
+        call: &Outbound,
+        bytes: &[u8],
+        outbox: &mut Outbox,
+        wire: &mut (impl Wire + ?Sized),
+        cx: &Context,
+    ) -> u16 {
+        let head = self.head(call, bytes.len(), cx);
+        let slot = self.slots.insert(Slot::of(call, 0)) as u16;
+        outbox.send_short(wire, head.as_bytes(), bytes);
+        slot
+    }
+
+    /// Has a call wait for its turn of sending.
+    pub fn enqueue(&mut self, call: Outbound, payload: Payload) {
         if call.depth > 0 {
             self.nested.insert((call.depth, call.id));
         }
@@ -149,43 +161,16 @@ impl Caller {
         self.queue.remove(&id).inspect(|(call, _)| _ = self.nested.remove(&(call.depth, id)))
     }
 
-    /// Sends a call's first frame in the next slot, unless the wire has no room.
+    /// The head of a call in the next slot.
     #[inline]
-    fn send(
-        &mut self,
-        call: &Outbound,
-        payload: &mut Payload,
-        outbox: &mut Outbox,
-        wire: &mut impl Wire,
-        cx: &mut Context,
-    ) -> Option<u16> {
-        let Outbound { id, deadline, one_way, depth } = *call;
-        let (slot, len) = (self.slots.vacant_key() as u16, payload.len());
-        let flag =
-            u8::from(one_way) | if self.nesting == Nesting::Unknown { 0 } else { depth << 1 };
-        let remaining = deadline.unwrap_or_else(|| cx.now + cx.limits.timeout).nanos_since(cx.now);
-        let head = Head::new(frames::REQUEST, flag, slot, len as u32);
-        let sent = outbox.send(
-            wire,
-            RequestHead { head, remaining: remaining.into() }.as_bytes(),
-            payload,
-        )?;
-        self.slots.insert(Slot {
-            id,
-            weight: weight(len) as u32,
-            one_way,
-            depth,
-            from_reserve: false,
-        });
-        self.weight += weight(len);
-        if sent < len {
-            self.outgoing =
-                Some(Box::new(Outgoing { slot, payload: std::mem::take(payload), sent }));
-        } else if one_way {
-            cx.events.push_back(Event::Left(id));
+    fn head(&self, call: &Outbound, len: usize, cx: &Context) -> RequestHead {
+        let depth = if self.nesting == Nesting::Unknown { 0 } else { call.depth };
+        let (flag, slot) = (u8::from(call.one_way) | depth << 1, self.slots.vacant_key() as u16);
+        let remaining = call.deadline.map_or(cx.timeout, |deadline| deadline.nanos_since(cx.now));
+        RequestHead {
+            head: Head::new(frames::REQUEST, flag, slot, len as u32),
+            remaining: remaining.into(),
         }
-        payload.reset();
-        Some(slot)
     }
 
     /// Sends one frame of a request, or ends a call. Returns roughly how many bytes that was, and 0
@@ -198,7 +183,7 @@ impl Caller {
             cx.events.extend(left.filter(|slot| slot.one_way).map(|slot| Event::Left(slot.id)));
             return sent;
         }
-        let Some((call, mut payload)) = self.next_to_send().and_then(|id| self.dequeue(id)) else {
+        let Some((call, payload)) = self.next_to_send().and_then(|id| self.dequeue(id)) else {
             return 0;
         };
         let len = payload.len();
@@ -207,14 +192,21 @@ impl Caller {
             too_large(len, self.max_message, "peer")
         } else if from_reserve && self.is_reserved(call.depth) {
             too_deep("limits.max_calls_per_peer")
-        } else if let Some(slot) = self.send(&call, &mut payload, outbox, wire, cx) {
+        } else if let Some(sent) = outbox.send(wire, self.head(&call, len, cx).as_bytes(), &payload)
+        {
+            let slot =
+                self.slots.insert(Slot { from_reserve, ..Slot::of(&call, weight(len)) }) as u16;
+            self.weight += weight(len);
             if from_reserve {
-                self.slots[slot.into()].from_reserve = true;
                 (self.reserved, self.credits) = (self.reserved | 1 << call.depth, self.credits + 1);
             }
             cx.events.push_back(Event::Sent(call.id, slot));
-            return size_of::<RequestHead>() + len
-                - self.outgoing.as_ref().map_or(0, |it| len - it.sent);
+            if sent < len {
+                self.outgoing = Some(Box::new(Outgoing { slot, payload, sent }));
+            } else if call.one_way {
+                cx.events.push_back(Event::Left(call.id));
+            }
+            return size_of::<RequestHead>() + sent;
         } else {
             self.enqueue(call, payload);
             return 0;
@@ -247,28 +239,35 @@ impl Caller {
         found.map(|(_, id)| id)
     }
 
-    /// Frees the slot that the peer has answered.
+    /// Frees the slot that the peer has answered, if it has a call that has left.
     #[inline]
-    fn vacate(&mut self, slot: u16) -> Result<Slot> {
-        let sending = self.outgoing.as_ref().is_some_and(|outgoing| outgoing.slot == slot);
-        let freed = if sending { None } else { self.slots.try_remove(slot.into()) };
-        let freed = freed.ok_or_else(|| violation("a reply to no call"))?;
+    fn vacate(&mut self, slot: u16) -> Option<Slot> {
+        if self.outgoing.as_ref().is_some_and(|outgoing| outgoing.slot == slot) {
+            cold_path();
+            return None;
+        }
+        let freed = self.slots.try_remove(slot.into())?;
         (self.weight, self.answered) = (self.weight - freed.weight as usize, true);
         if freed.from_reserve {
-            (self.reserved, self.credits) = (self.reserved & !(1 << freed.depth), self.credits - 1);
+            self.refill_reserve(freed.depth);
         }
-        Ok(freed)
+        Some(freed)
     }
 
-    /// Returns the call that a reply in one frame is for. It may have been given up.
+    #[cold]
+    fn refill_reserve(&mut self, depth: u8) {
+        (self.reserved, self.credits) = (self.reserved & !(1 << depth), self.credits - 1);
+    }
+
+    /// Returns the call that a reply in one frame is for, if any. It may have been given up.
     #[inline]
-    pub fn on_reply(&mut self, slot: u16) -> Result<OperationId> {
+    pub fn on_reply(&mut self, slot: u16) -> Option<OperationId> {
         self.vacate(slot).map(|slot| slot.id)
     }
 
     pub fn on_long_reply(&mut self, head: Head, part: &[u8], cx: &mut Context) -> Result<()> {
-        let expected = self.slots.contains(head.slot.get().into()) && self.incoming.is_none();
-        if !expected || head.len.get() as usize > cx.limits.max_message() {
+        self.slots.get(head.slot.get().into()).ok_or_else(unasked)?;
+        if self.incoming.is_some() || head.len.get() as usize > cx.limits.max_message() {
             return Err(violation("a long reply is out of turn or over the limit"));
         }
         self.incoming = Some(Box::new(Incoming::new(head)));
@@ -280,7 +279,7 @@ impl Caller {
         let whole =
             incoming.ok_or_else(|| violation("more of a reply that never began"))?.extend(part)?;
         if let Some(incoming) = self.incoming.take_if(|_| whole) {
-            let id = self.on_reply(incoming.head.slot.get())?;
+            let id = self.vacate(incoming.head.slot.get()).ok_or_else(unasked)?.id;
             cx.events.push_back(match incoming.bytes {
                 Ok(bytes) => Event::Replied(id, bytes),
                 Err(error) => Event::Failed(id, error, true),
@@ -290,7 +289,8 @@ impl Caller {
     }
 
     pub fn on_failure(&mut self, head: Head, text: &[u8], cx: &mut Context) -> Result<()> {
-        let (slot, cause) = (self.vacate(head.slot.get())?, head.read_error(text));
+        let (slot, cause) =
+            (self.vacate(head.slot.get()).ok_or_else(unasked)?, head.read_error(text));
         match (slot.one_way, head.len != 0) {
             (false, may_have_run) => {
                 cx.events.push_back(Event::Failed(slot.id, cause, may_have_run))
@@ -330,6 +330,10 @@ impl Caller {
         cx.events
             .extend(all.map(|(id, may_have_run)| Event::Failed(id, cause.clone(), may_have_run)));
     }
+}
+
+fn unasked() -> Error {
+    violation("a reply to no call")
 }
 
 /// The error for a call that is nested too deeply to have a reserve of its own.

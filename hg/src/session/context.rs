@@ -12,6 +12,9 @@ use crate::limits::Limits;
 
 pub(crate) struct Context {
     pub limits: Limits,
+    /// `limits.timeout` and `limits.max_call_time`, in nanoseconds.
+    pub timeout: u64,
+    pub(super) max_call_time: u64,
     /// The clock, as the reactor last read it.
     pub now: Time,
     pub intake: Intake,
@@ -54,7 +57,19 @@ pub(crate) enum Event {
 impl Context {
     pub fn new(limits: Limits, bulk: Resources) -> Self {
         let (now, intake, events) = (Time::ZERO, Intake::All, VecDeque::new());
-        Self { limits, now, intake, bulk, events, buffered: 0, refused: 0, serial: 0 }
+        let [timeout, max_call_time] = [limits.timeout, limits.max_call_time].map(Time::nanos_in);
+        Self {
+            limits,
+            timeout,
+            max_call_time,
+            now,
+            intake,
+            bulk,
+            events,
+            buffered: 0,
+            refused: 0,
+            serial: 0,
+        }
     }
 
     /// Whether a link that holds `held` bytes in long messages may buffer `len` more. It may hold only

@@ -59,6 +59,9 @@ pub struct RequestHead {
     pub remaining: U64,
 }
 
+/// A message of up to this many bytes fits a frame of any transport, and may be queued as one.
+pub const SHORT: usize = 1024;
+
 /// Requests above this size also count against a link's bytes: together, one largest message.
 const WEIGHTLESS: usize = 4096;
 

@@ -205,16 +205,16 @@ mod tests {
     #[test]
     fn greeting_over_the_limit_is_refused_even_if_it_arrives_whole() {
         let mut hello = side(None, true, 1).hello();
-        hello.resize(4096, 0);
+        hello.as_vec().resize(4096, 0);
         assert!(side(None, false, 0).handle(&hello).is_ok());
-        hello.push(0);
+        hello.as_vec().push(0);
         assert_eq!(side(None, false, 0).handle(&hello).unwrap_err().kind(), ErrorKind::Protocol);
     }
 
     #[test]
     fn later_release_that_still_speaks_version_1_is_accepted() {
         let mut hello = side(None, true, 1).hello();
-        hello[10] = 9;
+        hello.as_vec()[10] = 9;
         hello.extend_from_slice(b"fields of version 9");
         assert!(side(None, false, 0).handle(&hello).unwrap().ready.is_some());
     }

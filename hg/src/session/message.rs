@@ -57,7 +57,7 @@ impl Incoming {
         self.missing = missing.ok_or_else(|| violation("a message is longer than it said"))?;
         self.grew |= !part.is_empty();
         if let Ok(bytes) = &mut self.bytes {
-            bytes.reuse_for(len);
+            let bytes = bytes.as_vec_for(len);
             let short = bytes.capacity() - bytes.len() < part.len();
             let growth = part.len() + self.missing.min(3 * (bytes.len() + part.len()));
             if short && bytes.try_reserve_exact(growth).is_err() {

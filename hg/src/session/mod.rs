@@ -21,6 +21,7 @@ use petasos_bulk::shares::Tenant;
 use petasos_na::frame::{Head, take, violation};
 use petasos_na::provider::{MIN_FRAME, PLACED_HEAD};
 use petasos_na::{Error, Payload, Result};
+use zerocopy::FromBytes;
 
 use self::callee::Callee;
 pub(crate) use self::callee::{Inbound, cancelled, shutting_down};
@@ -64,14 +65,10 @@ enum Phase {
 }
 
 /// What a frame brought, beside any events.
-pub(crate) enum Received<'a> {
-    Request(Inbound),
-    /// The reply to one of our calls, which may have been given up.
-    Reply(OperationId, &'a [u8]),
+pub(crate) enum Arrival {
+    Request(Inbound, Payload),
     /// The peer has proved who it is. If it is the one meant, [`Session::establish`] follows.
-    Greeted(Box<Greeting>),
-    /// Anything else. It may have left something to send.
-    Other,
+    Greeting(Greeting),
 }
 
 /// How a turn of sending ended.
@@ -126,33 +123,40 @@ impl Session {
         self.own
     }
 
-    /// Acts on a frame. An error ends the link.
+    /// Takes in `frame` if it is a plain request, and returns the call with its bytes.
+    ///
+    /// No slot is there before the handshake is over, so neither this nor the next needs to ask.
     #[inline]
-    pub fn handle_frame<'a>(&mut self, frame: &'a [u8], cx: &mut Context) -> Result<Received<'a>> {
+    pub fn short_request<'a>(
+        &mut self,
+        frame: &'a [u8],
+        cx: &mut Context,
+    ) -> Option<(Inbound, &'a [u8])> {
         self.liveness.on_frame(true);
-        let mut rest = frame;
-        let head: Head = take(&mut rest)?;
-        match head.kind {
-            frames::REQUEST if self.is_ready() => {
-                let call = self.callee.on_request(head, rest, &mut self.outbox, cx)?;
-                Ok(call.map_or(Received::Other, Received::Request))
-            }
-            frames::REPLY if self.is_ready() && head.len.get() as usize == rest.len() => {
-                Ok(Received::Reply(self.caller.on_reply(head.slot.get())?, rest))
-            }
-            _ => self.handle_other_frame(head, frame, cx),
+        let (head, rest) = Head::read_from_prefix(frame).ok()?;
+        if head.kind == frames::REQUEST {
+            self.callee.on_short_request(head, rest, cx)
+        } else {
+            None
         }
     }
 
-    /// These are apart so that a small call does not pay for their registers and stack.
-    #[inline(never)]
-    fn handle_other_frame(
-        &mut self,
-        head: Head,
-        frame: &[u8],
-        cx: &mut Context,
-    ) -> Result<Received<'static>> {
-        let rest = &frame[size_of::<Head>()..];
+    /// Takes in `frame` if it is a whole reply, and returns it with its call, which may have been given up.
+    #[inline]
+    pub fn short_reply<'a>(&mut self, frame: &'a [u8]) -> Option<(OperationId, &'a [u8])> {
+        self.liveness.on_frame(true);
+        let (head, bytes) = Head::read_from_prefix(frame).ok()?;
+        let whole = head.kind == frames::REPLY && head.len.get() as usize == bytes.len();
+        Some((whole.then(|| self.caller.on_reply(head.slot.get()))??, bytes))
+    }
+
+    /// Acts on any frame, with more steps than those two. It may leave something to send. An error
+    /// ends the link.
+    pub fn handle_frame(&mut self, frame: &[u8], cx: &mut Context) -> Result<Option<Arrival>> {
+        self.liveness.on_frame(true);
+        let mut rest = frame;
+        let head: Head = take(&mut rest)?;
+        let request = |call: Option<_>| call.map(|(call, bytes)| Arrival::Request(call, bytes));
         match (head.kind, &mut self.phase) {
             (kind, _) if kind == 0 || kind > *protocol::KINDS.end() => {
                 return Err(frames::unknown(head));
@@ -164,12 +168,14 @@ impl Session {
             (_, Phase::Greeting(handshake)) => {
                 let step = handshake.handle(frame)?;
                 step.send.into_iter().for_each(|proof| self.outbox.push(proof));
-                return Ok(step.ready.map(Box::new).map_or(Received::Other, Received::Greeted));
+                return Ok(step.ready.map(Arrival::Greeting));
             }
             (frames::HELLO | frames::PROOF, _) => return Err(violation("a second handshake")),
+            (frames::REQUEST, _) => {
+                return self.callee.on_request(head, rest, &mut self.outbox, cx).map(request);
+            }
             (frames::REQUEST_MORE, _) => {
-                let call = self.callee.on_request_more(rest, &mut self.outbox, cx)?;
-                return Ok(call.map_or(Received::Other, Received::Request));
+                return self.callee.on_request_more(rest, &mut self.outbox, cx).map(request);
             }
             (frames::REPLY, _) => self.caller.on_long_reply(head, rest, cx)?,
             (frames::REPLY_MORE, _) => self.caller.on_reply_more(rest, cx)?,
@@ -181,7 +187,7 @@ impl Session {
             (frames::PONG, _) => {}
             _ => self.transfers(|transfers| transfers.handle_frame(head, rest, &mut cx.bulk))?,
         }
-        Ok(Received::Other)
+        Ok(None)
     }
 
     /// Notes that a frame has begun to arrive, with `len` bytes after its head. An error ends the link.
@@ -217,16 +223,28 @@ impl Session {
         result
     }
 
-    /// Starts a call, and returns its slot if it did not have to wait. It ends with a reply or an event.
+    /// Whether a call of `len` bytes can leave whole, now.
     #[inline]
-    pub fn call(
+    pub fn can_call_at_once(&self, len: usize) -> bool {
+        self.caller.can_send_short(len, &self.outbox)
+    }
+
+    /// Sends such a call, and returns its slot. One that is one-way has left by then. Any other ends
+    /// with a reply or an event.
+    #[inline]
+    pub fn call_at_once(
         &mut self,
         call: &Outbound,
-        payload: &mut Payload,
-        wire: &mut impl Wire,
-        cx: &mut Context,
-    ) -> Option<u16> {
-        self.caller.call(call, payload, &mut self.outbox, wire, cx)
+        bytes: &[u8],
+        wire: &mut (impl Wire + ?Sized),
+        cx: &Context,
+    ) -> u16 {
+        self.caller.send_short(call, bytes, &mut self.outbox, wire, cx)
+    }
+
+    /// Has any call wait for its turn of sending. It ends with a reply or an event.
+    pub fn call(&mut self, call: Outbound, payload: Payload) {
+        self.caller.enqueue(call, payload);
     }
 
     /// Gives a call up, and returns whether it may have run.

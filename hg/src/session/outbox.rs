@@ -57,17 +57,44 @@ impl Outbox {
         }
     }
 
+    /// Whether no frame has to wait.
+    #[inline]
+    pub fn is_clear(&self) -> bool {
+        !self.full && self.control.is_empty()
+    }
+
+    /// Sends a frame that fits any wire while it [is clear](Self::is_clear). One that the wire has no
+    /// room for after all is queued.
+    #[inline]
+    pub fn send_short(&mut self, wire: &mut (impl Wire + ?Sized), head: &[u8], body: &[u8]) {
+        match wire.send(head, body) {
+            Ok(()) => self.moved = true,
+            Err(Full) => self.keep(head, body),
+        }
+    }
+
+    #[cold]
+    fn keep(&mut self, head: &[u8], body: &[u8]) {
+        let mut frame = Payload::from_slice(head);
+        frame.extend_from_slice(body);
+        self.full = true;
+        self.push(frame);
+    }
+
     /// Sends `head` with as much of `body` as fits into a frame, and returns how much that was,
     /// unless the frame has to wait.
     #[inline]
     pub fn send(&mut self, wire: &mut impl Wire, head: &[u8], body: &[u8]) -> Option<usize> {
-        if self.full || !self.control.is_empty() {
+        if !self.is_clear() {
             return None;
         }
         let part = &body[..body.len().min(self.max_frame - head.len())];
-        self.full = wire.send(head, part).is_err();
-        self.moved |= !self.full;
-        (!self.full).then_some(part.len())
+        if wire.send(head, part).is_err() {
+            self.full = true;
+            return None;
+        }
+        self.moved = true;
+        Some(part.len())
     }
 
     /// Sends what control frames it can, and returns their bytes.

@@ -105,6 +105,28 @@ pub fn fill(target: &mut [u8], bytes: &[u8]) {
     unsafe { raw(bytes.as_ptr(), target.as_mut_ptr(), bytes.len()) }
 }
 
+/// Copies `bytes` to the start of `target`, which must be long enough. Up to 64 bytes take no call.
+#[inline]
+pub fn short(target: &mut [u8], bytes: &[u8]) {
+    let (target, len) = (&mut target[..bytes.len()], bytes.len());
+    // Words that overlap. As arrays, the compiler would make one call of all the branches.
+    macro_rules! words {
+        ($word:ty, $($at:expr),*) => {{$(
+            let word = <$word>::from_ne_bytes(*bytes[$at..].first_chunk().expect("it fits"));
+            target[$at..][..size_of::<$word>()].copy_from_slice(&word.to_ne_bytes());
+        )*}};
+    }
+    match len {
+        8..=16 => words!(u64, 0, len - 8),
+        17..=32 => words!(u128, 0, len - 16),
+        33..=64 => words!(u128, 0, 16, len - 32, len - 16),
+        4..=7 => words!(u32, 0, len - 4),
+        1..=3 => words!(u8, 0, len / 2, len - 1),
+        0 => {}
+        _ => target.copy_from_slice(bytes),
+    }
+}
+
 /// As [`Vec::extend_from_slice`].
 #[inline]
 pub fn append(buffer: &mut Vec<u8>, bytes: &[u8]) {

@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
 use petasos_na::fork::ParentOnly;
+use petasos_na::frame::violation;
 use petasos_na::provider::{ConnId, Credentials, PLACED_HEAD, Sink, Time};
 use petasos_na::{Error, ErrorKind, Result};
 use socket2::Socket;
@@ -17,6 +18,9 @@ use super::segment::{self, Half};
 pub(super) const MAX_POOLS: usize = 64;
 /// The most notices read at a time.
 const NOTICE_TURN: usize = 512;
+
+/// The shortest frame that may go straight into its place.
+const PLACED_FROM: usize = 1024;
 
 pub(super) struct Conn {
     pub socket: ParentOnly<Socket>,
@@ -64,32 +68,45 @@ impl Rings {
         sink: &mut dyn Sink,
         mut ring: impl FnMut(),
     ) -> Result<usize> {
-        let (reader, mut count) = (&mut self.reader, 0);
-        while count < limit
-            && let Some(len) = reader.peek()
-        {
-            if len <= INLINE {
-                sink.frame(conn, &reader.inline()[..len]);
-            } else if let Some(copy) = scratch.get_mut(..len).filter(|_| len <= Half::MAX_FRAME) {
-                let mut head = [0; PLACED_HEAD];
-                reader.copy_out(0, &mut head);
-                if let Some(place) = sink.place(conn, &head, len - PLACED_HEAD) {
-                    reader.copy_out(PLACED_HEAD, place);
-                    sink.placed(conn, &head, len - PLACED_HEAD);
-                } else {
-                    reader.copy_out(0, copy);
-                    sink.frame(conn, copy);
-                }
+        for count in 0..limit {
+            let Some(len) = self.reader.peek() else { return Ok(count) };
+            let waited_for = if len <= INLINE {
+                sink.frame(conn, &self.reader.inline()[..len]);
+                self.reader.consume(len)
             } else {
-                let text = format!("protocol error: a frame of {len} bytes in the shared ring");
-                return Err(Error::new(ErrorKind::Protocol, text));
-            }
-            if reader.consume(len) {
+                self.receive_long(conn, len, scratch, sink)?
+            };
+            if waited_for {
                 ring();
             }
-            count += 1;
         }
-        Ok(count)
+        Ok(limit)
+    }
+
+    #[inline(never)]
+    fn receive_long(
+        &mut self,
+        conn: ConnId,
+        len: usize,
+        scratch: &mut [u8],
+        sink: &mut dyn Sink,
+    ) -> Result<bool> {
+        let Some(copy) = scratch.get_mut(..len).filter(|_| len <= Half::MAX_FRAME) else {
+            return Err(violation(format_args!("a frame of {len} bytes in the shared ring")));
+        };
+        let mut head = [0; PLACED_HEAD];
+        // A short frame is copied twice for less than it costs to ask for its place.
+        if len >= PLACED_FROM
+            && let () = self.reader.copy_out(0, &mut head)
+            && let Some(place) = sink.place(conn, &head, len - PLACED_HEAD)
+        {
+            self.reader.copy_out(PLACED_HEAD, place);
+            sink.placed(conn, &head, len - PLACED_HEAD);
+        } else {
+            self.reader.copy_out(0, copy);
+            sink.frame(conn, copy);
+        }
+        Ok(self.reader.consume(len))
     }
 }
 
@@ -122,6 +139,36 @@ impl Conn {
             shared_pools: Vec::new(),
             pools: Vec::new(),
         })
+    }
+
+    /// Notes traffic at this time and poll. Returns whether its rings were not being polled.
+    #[inline]
+    pub fn warm(&mut self, when: (Time, u64)) -> bool {
+        let Some(rings) = &self.rings else { return false };
+        let was_cold = self.hot.replace(when).is_none();
+        if was_cold {
+            rings.reader.wake();
+        }
+        was_cold
+    }
+
+    /// Returns whether anything happened on its rings.
+    #[inline]
+    pub fn receive(
+        &mut self,
+        id: ConnId,
+        limit: usize,
+        scratch: &mut [u8],
+        sink: &mut dyn Sink,
+    ) -> bool {
+        let Some(rings) = &mut self.rings else { return false };
+        let room = self.full && rings.writer.has_room();
+        if room {
+            self.full = false;
+            sink.writable(id);
+        }
+        let received = rings.receive(id, limit, scratch, sink, || ring(&self.socket));
+        received.map_err(|error| sink.down(id, error)) != Ok(0) || room
     }
 
     /// Acts on the notices that have arrived. An error ends the connection.
@@ -182,6 +229,7 @@ impl Conn {
 }
 
 /// A full socket already holds a doorbell, and a closed one is noticed by reading.
+#[cold]
 pub(super) fn ring(socket: &Socket) {
     let _ = notice::send(socket, notice::DOORBELL, 0, None);
 }

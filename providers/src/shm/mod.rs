@@ -41,13 +41,15 @@ use crate::acceptor::{Acceptor, LISTENER};
 use crate::poller::{Interest, Poller};
 use crate::random::random;
 
-/// While some rings are polled, how often the sockets are looked at too.
-const POLL_INTERVAL: Duration = Duration::from_micros(20);
+/// While some rings are polled, how often the sockets are looked at too: at most and at least. That
+/// takes a system call, so in between it is done at one poll in `POLLS_PER_LOOK`.
+const POLL_INTERVAL: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(1));
+const POLLS_PER_LOOK: u64 = 16;
 /// How long, and how often, a ring is polled after its last frame. The count keeps a ring hot
 /// while this thread is not running.
 const COOL_AFTER: (Duration, u64) = (Duration::from_millis(2), 64);
 /// The frames taken from one ring in one poll. They are answered while the peer sends more.
-const FRAME_TURN: usize = 8;
+const FRAME_TURN: usize = 32;
 const MAX_NAME: usize = 80;
 
 /// The settings of `shm://`.
@@ -95,7 +97,7 @@ pub(crate) struct Shm {
     /// The last grant key. It starts at random, and its low bits are free for the grant's index.
     next_key: u64,
     scratch: Box<[u8]>,
-    next_poll: Time,
+    next_poll: (Time, Time),
     polls: u64,
 }
 
@@ -139,7 +141,7 @@ impl Shm {
             copy_put_off: false,
             next_key: random().wrapping_mul(MAX_GRANTS as u64),
             scratch: vec![0; grants::BOUNCE.max(Half::MAX_FRAME)].into(),
-            next_poll: Time::ZERO,
+            next_poll: Default::default(),
             polls: 0,
         })
     }
@@ -160,13 +162,11 @@ impl Shm {
     }
 
     /// Has a connection's rings polled each round.
-    #[inline]
     fn warm(&mut self, id: usize, now: Time) {
-        if let Some(Conn { rings: Some(rings), hot, serial, .. }) = self.conns.get_mut(id)
-            && hot.replace((now, self.polls)).is_none()
+        if let Some(conn) = self.conns.get_mut(id)
+            && conn.warm((now, self.polls))
         {
-            rings.reader.wake();
-            self.hot.push(ConnKey(id, *serial));
+            self.hot.push(ConnKey(id, conn.serial));
         }
     }
 
@@ -184,7 +184,9 @@ impl Shm {
         });
     }
 
+    #[inline(never)]
     fn poll_sockets(&mut self, now: Time, sink: &mut dyn Sink) -> bool {
+        self.next_poll = (now + POLL_INTERVAL.0, now + POLL_INTERVAL.1);
         let mut moved = !self.opened.is_empty();
         for (key, remote) in std::mem::take(&mut self.opened) {
             if key.find(&mut self.conns).is_some() {
@@ -212,7 +214,12 @@ impl Shm {
             match self.conns.get_mut(id).map(|conn| conn.read_notices(self.only_user)) {
                 Some(Err(error)) => {
                     // What the peer wrote before it went is still delivered.
-                    self.receive(id, Half::SLOTS as usize, sink);
+                    self.conns[id].receive(
+                        ConnId(id),
+                        Half::SLOTS as usize,
+                        &mut self.scratch,
+                        sink,
+                    );
                     sink.down(ConnId(id), error);
                 }
                 Some(Ok(Notices::Starved)) => {
@@ -239,21 +246,6 @@ impl Shm {
                 self.report_up(id, remote, sink);
             }
         }
-    }
-
-    /// Returns whether anything happened on the connection's rings.
-    #[inline]
-    fn receive(&mut self, id: usize, limit: usize, sink: &mut dyn Sink) -> bool {
-        let Some(Conn { rings: Some(rings), socket, full, .. }) = self.conns.get_mut(id) else {
-            return false;
-        };
-        let room = *full && rings.writer.has_room();
-        if room {
-            *full = false;
-            sink.writable(ConnId(id));
-        }
-        let received = rings.receive(ConnId(id), limit, &mut self.scratch, sink, || ring(socket));
-        received.map_err(|error| sink.down(ConnId(id), error)) != Ok(0) || room
     }
 }
 
@@ -287,7 +279,7 @@ impl Provider for Shm {
         conn.rings = Some(Rings::new(halves));
         let id = self.add(conn)?;
         self.opened.push((ConnKey(id, self.serial), to.clone()));
-        self.next_poll = Time::ZERO;
+        self.next_poll = Default::default();
         Ok(ConnId(id))
     }
 
@@ -305,12 +297,15 @@ impl Provider for Shm {
     #[inline]
     fn send(&mut self, ConnId(id): ConnId, head: &[u8], body: &[u8]) -> Result<(), Full> {
         let Some(conn) = self.conns.get_mut(id) else { return Ok(()) };
-        if !std::mem::replace(&mut conn.unflushed, true) {
+        if !conn.unflushed {
+            conn.unflushed = true;
             self.unflushed.push(id);
         }
-        let taken = conn.rings.as_mut().is_some_and(|rings| rings.writer.push(head, body));
-        conn.full |= !taken;
-        if taken { Ok(()) } else { Err(Full) }
+        if conn.rings.as_mut().is_some_and(|rings| rings.writer.push(head, body)) {
+            return Ok(());
+        }
+        conn.full = true;
+        Err(Full)
     }
 
     #[inline]
@@ -321,7 +316,9 @@ impl Provider for Shm {
             if conn.rings.as_mut().is_some_and(|rings| rings.writer.flush()) {
                 ring(&conn.socket);
             }
-            self.warm(id, now);
+            if conn.warm((now, self.polls)) {
+                self.hot.push(ConnKey(id, conn.serial));
+            }
         }
     }
 
@@ -336,15 +333,19 @@ impl Provider for Shm {
     fn poll(&mut self, now: Time, sink: &mut dyn Sink) -> bool {
         let mut moved = false;
         self.polls += 1;
-        if now >= self.next_poll || self.hot.is_empty() {
-            self.next_poll = now + POLL_INTERVAL;
+        let due = if self.polls.is_multiple_of(POLLS_PER_LOOK) {
+            self.next_poll.0
+        } else {
+            self.next_poll.1
+        };
+        if now >= due || self.hot.is_empty() {
             moved = self.poll_sockets(now, sink);
         }
-        for index in 0..self.hot.len() {
-            let ConnKey(id, _) = self.hot[index];
-            if self.receive(id, FRAME_TURN, sink) {
-                self.warm(id, now);
-                moved = true;
+        for key in &self.hot {
+            if let Some(conn) = key.find(&mut self.conns)
+                && conn.receive(ConnId(key.0), FRAME_TURN, &mut self.scratch, sink)
+            {
+                (conn.hot, moved) = (Some((now, self.polls)), true);
             }
         }
         if !self.reads.is_empty() {
@@ -359,7 +360,7 @@ impl Provider for Shm {
     }
 
     fn arm(&mut self, _now: Time) -> Time {
-        self.next_poll = Time::ZERO;
+        self.next_poll = Default::default();
         self.cool(|_| true);
         let idle = self.hot.is_empty() && self.reads.is_empty() && self.opened.is_empty();
         if idle { self.acceptor.due() } else { Time::ZERO }

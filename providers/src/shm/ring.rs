@@ -14,6 +14,8 @@
 
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
 
+use petasos_na::copy;
+
 /// The words of a slot.
 pub(super) const SLOT_WORDS: usize = 8;
 /// The longest frame that lies in its slot.
@@ -129,11 +131,44 @@ impl<M: Memory> Writer<M> {
     /// Writes a frame of at most `MAX_FRAME` bytes, if there is room. It may wait for `flush`.
     #[inline]
     pub fn push(&mut self, head: &[u8], body: &[u8]) -> bool {
+        if head.len() > INLINE || body.len() > INLINE - head.len() || !self.has_slot() {
+            return self.push_after_a_look(head, body);
+        }
+        let line = self.take_slot(head.len() + body.len());
+        copy::short(line, head);
+        copy::short(&mut line[head.len()..], body);
+        if self.written.slots - self.published.slots == GROUP as u64 {
+            self.publish();
+        }
+        true
+    }
+
+    /// The same for a frame that needs bytes of the ring, or a slot that the reader must have freed.
+    #[inline(never)]
+    fn push_after_a_look(&mut self, head: &[u8], body: &[u8]) -> bool {
         let len = head.len() + body.len();
         self.wanted = if len > INLINE { len.next_multiple_of(64) as u64 } else { 0 };
         if !self.fits() && !self.has_room() {
             return false;
         }
+        if len <= INLINE {
+            return self.push(head, body);
+        }
+        self.take_slot(len);
+        self.copy_in(self.written.bytes, head);
+        self.copy_in(self.written.bytes + head.len() as u64, body);
+        self.written.bytes += self.wanted;
+        if self.written.slots - self.published.slots == GROUP as u64
+            || 8 * (self.written.bytes - self.published.bytes) >= M::BYTES
+        {
+            self.publish();
+        }
+        true
+    }
+
+    /// Adds a slot to the group, and returns its bytes.
+    #[inline]
+    fn take_slot(&mut self, len: usize) -> &mut [u8; INLINE] {
         let held = (self.written.slots - self.published.slots) as usize;
         // The reader keeps looking at a group's first slot, and would only take that back.
         if held > 0 {
@@ -141,19 +176,8 @@ impl<M: Memory> Writer<M> {
         }
         let (first, line) = &mut self.group[held % GROUP];
         *first = self.written.sequence() << SEQUENCE_SHIFT | len as u64;
-        if len > INLINE {
-            self.copy_in(self.written.bytes, head);
-            self.copy_in(self.written.bytes + head.len() as u64, body);
-        } else {
-            line[..head.len()].copy_from_slice(head);
-            line[head.len()..len].copy_from_slice(body);
-        }
         self.written.slots += 1;
-        self.written.bytes += self.wanted;
-        if held + 1 == GROUP || 8 * (self.written.bytes - self.published.bytes) >= M::BYTES {
-            self.publish();
-        }
-        true
+        line
     }
 
     #[inline(never)]
@@ -173,17 +197,24 @@ impl<M: Memory> Writer<M> {
         self.published = self.written;
     }
 
-    #[inline(never)]
+    #[inline]
     fn copy_in(&self, position: u64, bytes: &[u8]) {
         let (offset, before) = wrap::<M>(position, bytes.len());
         self.memory.write(offset, &bytes[..before]);
-        self.memory.write(0, &bytes[before..]);
+        if before < bytes.len() {
+            self.memory.write(0, &bytes[before..]);
+        }
+    }
+
+    #[inline]
+    fn has_slot(&self) -> bool {
+        self.written.slots.wrapping_sub(self.consumed.slots) < M::SLOTS
     }
 
     #[inline]
     fn fits(&self) -> bool {
-        let bytes = (self.written.bytes + self.wanted).wrapping_sub(self.consumed.bytes);
-        self.written.slots.wrapping_sub(self.consumed.slots) < M::SLOTS && bytes <= M::BYTES
+        self.has_slot()
+            && (self.written.bytes + self.wanted).wrapping_sub(self.consumed.bytes) <= M::BYTES
     }
 
     /// Whether the frame that was refused would fit now.
@@ -249,24 +280,30 @@ impl<M: Memory> Reader<M> {
     }
 
     /// Copies from a longer frame, `skip` bytes in.
+    #[inline]
     pub fn copy_out(&self, skip: usize, into: &mut [u8]) {
         let (offset, before) = wrap::<M>(self.consumed.bytes + skip as u64, into.len());
         let (before, after) = into.split_at_mut(before);
         self.memory.read(offset, before);
-        self.memory.read(0, after);
+        if !after.is_empty() {
+            self.memory.read(0, after);
+        }
     }
 
     /// Moves past the next frame. Returns whether the writer must be rung.
     #[inline]
     pub fn consume(&mut self, len: usize) -> bool {
         self.consumed.slots += 1;
-        self.consumed.bytes += if len > INLINE { len.next_multiple_of(64) as u64 } else { 0 };
+        if len <= INLINE {
+            return self.consumed.slots.is_multiple_of(M::SLOTS.div_ceil(4)) && self.report();
+        }
+        self.consumed.bytes += len.next_multiple_of(64) as u64;
         let due = 4 * (self.consumed.slots - self.reported.slots) >= M::SLOTS
             || 4 * (self.consumed.bytes - self.reported.bytes) >= M::BYTES;
         due && self.report()
     }
 
-    #[inline(never)]
+    #[cold]
     fn report(&mut self) -> bool {
         self.reported = self.consumed;
         // Each pairs with its acquire in `Writer::has_room`.

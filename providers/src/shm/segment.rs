@@ -108,12 +108,14 @@ impl Memory for Half {
         &self.words().slots[index]
     }
 
+    #[inline]
     fn write(&self, offset: usize, from: &[u8]) {
         // SAFETY: `bytes` checks the range, and no reference to those bytes ever exists. A peer
         // that breaks the protocol can only change what it reads itself.
         unsafe { copy::for_another_core(from.as_ptr(), self.bytes(offset, from.len()), from.len()) }
     }
 
+    #[inline]
     fn read(&self, offset: usize, into: &mut [u8]) {
         // SAFETY: as above. A peer that writes meanwhile can only garble this private copy, which
         // is validated afterwards.

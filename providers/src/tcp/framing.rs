@@ -87,9 +87,9 @@ impl Framing {
             Some(size) => size,
         };
         let used = bytes.len().min(goal - self.partial.len());
-        self.partial.reuse_for(goal);
-        reserve(&mut self.partial, used)?;
-        copy::append(&mut self.partial, &bytes[..used]);
+        let partial = self.partial.as_vec_for(goal);
+        reserve(partial, used)?;
+        copy::append(partial, &bytes[..used]);
         let Some(size) = size(&self.partial)? else { return Ok(used) };
         let (frame, rest) = (&self.partial[PREFIX..], size - self.partial.len());
         if rest == 0 {

@@ -11,14 +11,16 @@ use std::time::Duration;
 use petasos_bulk::shares::{Position, Stalled, Tenant};
 use petasos_na::provider::Time;
 use petasos_na::table::Id;
-use petasos_na::{Error, ErrorKind, Payload};
+use petasos_na::{Error, ErrorKind, Payload, Result};
 
 use super::gate::Gate;
-use super::served::{Fate, Job, Parent, Place, Request, Requests, Served};
-use crate::session::{Context, Inbound, PeerInfo, cancelled, too_deep};
+use super::link::Link;
+use super::requests::{Request, Requests};
+use super::served::{Job, Parent, Place, Served};
+use crate::session::{Inbound, PeerInfo, cancelled, too_deep};
 
 /// The most requests that one round starts.
-const BATCH: usize = 256;
+pub(super) const BATCH: usize = 256;
 /// The most stand-ins for what stalled peers hold: threads, and times `limits.max_calls`.
 const MAX_STAND_INS: (usize, usize) = (256, 16);
 
@@ -34,6 +36,8 @@ pub(crate) struct Admission {
     /// What this round starts, and how many that may be. It is fewer while handlers are slow.
     pub(super) requests: Requests,
     quota: usize,
+    /// How many of the last batch were taken back.
+    taken_back: usize,
     /// What the workers are to start.
     pub(super) jobs: Vec<(Served, Job)>,
     /// The calls that are to be answered with an error, with what to drop outside the lock.
@@ -54,6 +58,7 @@ impl Admission {
             working,
             requests,
             quota: BATCH,
+            taken_back: 0,
             jobs,
             refusals,
             cancelled,
@@ -68,7 +73,7 @@ impl Admission {
 
     #[inline]
     pub(super) fn has_requests(&self) -> bool {
-        !self.requests.is_empty()
+        self.requests.len() > 0
     }
 
     #[inline]
@@ -83,34 +88,57 @@ impl Admission {
     }
 
     #[inline]
-    pub(super) fn is_cancelled(&self, serial: u64) -> bool {
-        !self.cancelled.is_empty() && self.cancelled.contains(&serial)
+    pub(super) fn has_cancelled(&self) -> bool {
+        !self.cancelled.is_empty()
     }
 
-    /// Takes in a call. One of the engine's `own` needs no place, as a handler may be waiting for it.
+    #[inline]
+    pub(super) fn is_cancelled(&self, serial: u64) -> bool {
+        self.has_cancelled() && self.look_up(serial)
+    }
+
+    #[cold]
+    fn look_up(&self, serial: u64) -> bool {
+        self.cancelled.contains(&serial)
+    }
+
+    /// Takes in a call, whose bytes `fill` provides. One from the engine itself needs no place, as a
+    /// handler may be waiting for it.
     #[inline]
     pub(super) fn take_in(
         &mut self,
         call: Inbound,
-        sender: &Arc<PeerInfo>,
-        own: bool,
-        cx: &Context,
+        link: &Link,
+        now: Time,
+        fill: impl FnOnce(&mut Payload) -> Result<()>,
     ) {
-        let Inbound { serial, deadline, slot, depth, one_way, charge, payload } = call;
+        let Inbound { serial, remaining, slot, depth, one_way, charge } = call;
+        let (deadline, sender) = (
+            now.plus_nanos(remaining),
+            link.peer.as_ref().expect("a session is established with its peer"),
+        );
         let call =
-            Parent { deadline, serial, reactor: self.reactor, tenant: sender.link.slot(), depth };
-        let mut served =
+            Parent { deadline, serial, reactor: self.reactor, tenant: link.id.slot(), depth };
+        let served =
             Served { call, one_way, slot, charge, place: Place::None, worker: Place::None };
+        let in_quota = self.requests.len() < self.quota;
         self.serving += 1;
-        if !own && self.requests.list.len() < self.quota && self.calls.try_enter() {
-            served.place = Place::Ordinary;
-        } else if !own {
-            return self.hold_back(served, (cx.now, payload, sender.clone()));
+        let request = self.requests.push(served, now, sender);
+        match fill(&mut request.payload) {
+            Err(error) => request.fail(error),
+            Ok(()) if link.session.is_own() => {}
+            Ok(()) if in_quota && self.calls.try_enter() => request.served.place = Place::Ordinary,
+            Ok(()) => self.hold_back_last(now, sender),
         }
-        self.requests.push(served, cx.now, payload, sender);
     }
 
     #[cold]
+    fn hold_back_last(&mut self, now: Time, sender: &Arc<PeerInfo>) {
+        if let Some((served, payload)) = self.requests.pop() {
+            self.hold_back(served, (now, payload, sender.clone()));
+        }
+    }
+
     fn hold_back(&mut self, served: Served, waiting: Waiting) {
         if self.calls.is_too_deep(&served.call) {
             return self.refusals.push((served, too_deep("limits.max_calls"), None));
@@ -122,20 +150,24 @@ impl Admission {
     }
 
     /// Takes back a request that the dispatch had no time for.
-    #[cold]
-    pub(super) fn take_back(&mut self, request: &mut Request, sender: &Arc<PeerInfo>) {
-        let Request { mut served, arrived, ref mut payload, .. } = *request;
+    pub(super) fn take_back(&mut self, request: &mut Request) {
+        let Request { mut served, arrived, ref mut payload, ref sender, .. } = *request;
+        self.taken_back += 1;
         self.calls.leave(std::mem::replace(&mut served.place, Place::None), &served.call);
-        match self.is_cancelled(served.call.serial) {
-            true => self.refusals.push((served, cancelled(), None)),
-            false => self.hold_back(served, (arrived, std::mem::take(payload), sender.clone())),
+        match sender.clone().filter(|_| !self.is_cancelled(served.call.serial)) {
+            Some(sender) => self.hold_back(served, (arrived, std::mem::take(payload), sender)),
+            None => self.refusals.push((served, cancelled(), None)),
         }
     }
 
-    /// Notes how many requests the dispatch had time for, if that was not all of them.
+    /// Sets the size of the next batch, by how much of the last one's `len` there was time for.
     #[inline]
-    pub(super) fn pace(&mut self, served: Option<usize>) {
-        self.quota = served.unwrap_or(self.quota + 1 + self.quota / 8).clamp(1, BATCH);
+    pub(super) fn pace(&mut self, len: usize) {
+        if self.taken_back > 0 {
+            self.quota = (len - std::mem::take(&mut self.taken_back)).max(1);
+        } else if self.is_behind() {
+            self.quota = BATCH.min(2 * self.quota);
+        }
     }
 
     /// Gives a blocking handler's run to a worker, or has it wait for one.
@@ -179,21 +211,20 @@ impl Admission {
         while let Some((served, _)) = self.calls.overdue(now) {
             self.refusals.push((served, too_late("its turn", "limits.max_calls"), None));
         }
-        while self.requests.list.len() < self.quota
+        while self.requests.len() < self.quota
             && let Some((place, (served, (arrived, payload, sender)))) =
                 self.calls.admit(shallowest)
         {
-            self.requests.push(Served { place, ..served }, arrived, payload, &sender);
+            self.requests.push(Served { place, ..served }, arrived, &sender).payload = payload;
         }
     }
 
     /// Notes that nobody waits for a call. One that has not begun never does; returns whether it had.
     pub(super) fn cancel(&mut self, position: Position) -> bool {
         // Until the end of a round, its batch has only requests that have just come, in that order.
-        let batched =
-            self.requests.list.binary_search_by_key(&position.1, |it| it.served.call.serial);
-        if let Ok(index) = batched {
-            self.requests.list[index].fate = Fate::Answered(Err(cancelled()));
+        let batch = self.requests.as_mut_slice();
+        if let Ok(index) = batch.binary_search_by_key(&position.1, |it| it.served.call.serial) {
+            batch[index].fail(cancelled());
         } else if let Some((served, _)) = self.calls.withdraw(position) {
             self.refusals.push((served, cancelled(), None));
         } else if let Some((served, job)) = self.workers.withdraw(position) {
@@ -209,22 +240,28 @@ impl Admission {
     pub(super) fn refuse_all(&mut self, error: &Error) {
         let requests =
             std::iter::from_fn(|| self.calls.overdue(Time::NEVER)).map(|(served, _)| served);
-        let requests = self.requests.list.drain(..).map(|request| request.served).chain(requests);
+        let requests =
+            std::iter::from_fn(|| self.requests.pop()).map(|(served, _)| served).chain(requests);
         self.refusals.extend(requests.map(|served| (served, error.clone(), None)));
         let jobs =
             self.jobs.drain(..).chain(std::iter::from_fn(|| self.workers.overdue(Time::NEVER)));
         self.refusals.extend(jobs.map(|(served, job)| (served, error.clone(), Some(job))));
     }
 
-    /// Takes back all that an answered call held, and returns whether it was cancelled.
+    /// Takes back all that an answered call held.
     #[inline]
-    pub(super) fn release(&mut self, served: &Served) -> bool {
+    pub(super) fn release(&mut self, served: &Served) {
         self.serving -= 1;
         self.calls.leave(served.place, &served.call);
         if served.worker != Place::None {
             self.release_worker(served);
         }
-        !self.cancelled.is_empty() && self.cancelled.remove(&served.call.serial)
+    }
+
+    /// The same for one that failed, as every call does that was cancelled.
+    pub(super) fn release_failed(&mut self, served: &Served) {
+        self.release(served);
+        self.cancelled.remove(&served.call.serial);
     }
 
     #[inline(never)]

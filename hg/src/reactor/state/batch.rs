@@ -7,14 +7,14 @@ use petasos_na::catch;
 use petasos_na::provider::Time;
 
 use super::links::PeerChange;
-use super::served::Requests;
+use super::requests::{Request, Requests};
 use super::tasks::{self, Runnable, TaskId};
 
 /// What a reactor hands its peers' calls to.
 pub(crate) trait Service: Send {
     /// Sets the fate of each request that has none. It may leave some of the last unserved, if they
     /// can wait.
-    fn serve(&mut self, requests: &mut Requests, now: Time);
+    fn serve(&mut self, requests: &mut [Request], now: Time);
 
     /// A link came up or ended.
     fn peer_changed(&mut self, change: PeerChange);
@@ -42,16 +42,22 @@ impl Batch {
             // A peer comes before its calls, and leaves after them.
             self.report(|change| change.error.is_none());
         }
-        if let Some(service) = self.service.as_mut().filter(|_| !self.requests.is_empty()) {
-            let _ = catch(|| service.serve(&mut self.requests, self.now));
+        if let Some(service) = self.service.as_mut().filter(|_| self.requests.len() > 0) {
+            let _ = catch(|| service.serve(self.requests.as_mut_slice(), self.now));
         }
         if self.has_more {
-            self.report(|_| true);
-            self.polled.extend(self.tasks.drain(..).map(tasks::run));
-            self.copies.iter_mut().for_each(StagingJob::run);
+            self.run_the_rest();
         }
     }
 
+    #[inline(never)]
+    fn run_the_rest(&mut self) {
+        self.report(|_| true);
+        self.polled.extend(self.tasks.drain(..).map(tasks::run));
+        self.copies.iter_mut().for_each(StagingJob::run);
+    }
+
+    #[inline(never)]
     fn report(&mut self, which: impl Fn(&PeerChange) -> bool) {
         for change in self.changes.extract_if(.., |change| which(change)) {
             let _ = catch(|| self.service.as_mut().map(|service| service.peer_changed(change)));

@@ -18,13 +18,21 @@ impl Clock {
     pub fn now(&self) -> Time {
         match self {
             Self::Real => Time::now(),
-            Self::Virtual(nanos) => Time::ZERO.plus_nanos(nanos.load(SeqCst)),
+            Self::Virtual(nanos) => Self::read_virtual(nanos),
         }
+    }
+
+    #[cold]
+    fn read_virtual(nanos: &AtomicU64) -> Time {
+        Time::ZERO.plus_nanos(nanos.load(SeqCst))
     }
 
     /// The same at a fraction of the cost, where being a few milliseconds behind does not matter.
     #[inline]
     pub fn coarse(&self) -> Time {
-        if let Self::Real = self { Time::coarse() } else { self.now() }
+        match self {
+            Self::Real => Time::coarse(),
+            Self::Virtual(nanos) => Self::read_virtual(nanos),
+        }
     }
 }

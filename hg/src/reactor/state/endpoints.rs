@@ -92,6 +92,8 @@ pub(crate) struct Endpoints {
     pub(super) list: Vec<Endpoint>,
     /// Whether a provider has been given work since the last flush.
     pub(super) unflushed: bool,
+    /// Whether any of them needs the exact time to flush.
+    pub(super) time_their_sends: bool,
 }
 
 impl Endpoints {
@@ -104,6 +106,7 @@ impl Endpoints {
         let known = new.as_ref().and_then(|new| self.find(&new.facts.instance));
         known.unwrap_or_else(|| {
             self.list.extend(new.take());
+            self.time_their_sends = self.list.iter().any(|it| it.provider.times_its_sends());
             // A sleeper must wake, to sleep on the new descriptor too.
             self.unflushed = true;
             self.list.len() - 1
@@ -134,10 +137,6 @@ impl Endpoints {
         if std::mem::take(&mut self.unflushed) {
             self.list.iter_mut().for_each(|endpoint| endpoint.provider.flush(now));
         }
-    }
-
-    pub(super) fn time_their_sends(&self) -> bool {
-        self.list.iter().any(|endpoint| endpoint.provider.times_its_sends())
     }
 
     /// Prepares the providers for sleep, and returns when the first of them needs a poll.

@@ -44,8 +44,13 @@ impl<T> Gate<T> {
         match place {
             Place::None => {}
             Place::Ordinary => self.shares.give_back(),
-            Place::Reserve => _ = self.reserved.remove(&(call.depth, call.tenant)),
+            Place::Reserve => self.refill_reserve(call),
         }
+    }
+
+    #[cold]
+    fn refill_reserve(&mut self, call: &Parent) {
+        self.reserved.remove(&(call.depth, call.tenant));
     }
 
     #[inline]

@@ -24,6 +24,8 @@ pub(super) struct Agenda {
     /// A tick, at this time. All ticks are equally long, so these are in order.
     pub ticks: VecDeque<(Time, LinkId)>,
     pub tick: Duration,
+    /// The time of the first of them.
+    pub next_tick: Time,
     /// A look by the patrol, since handlers of their calls have waited for them.
     pub awaited: BTreeSet<LinkId>,
 }
@@ -70,9 +72,15 @@ impl Link {
     /// Gives it a turn of sending at the next flush.
     #[inline]
     pub fn mark_dirty(&mut self, agenda: &mut Agenda) {
-        if !std::mem::replace(&mut self.dirty, true) {
-            agenda.dirty.push_back(self.id);
+        if !self.dirty {
+            self.join_the_dirty(agenda);
         }
+    }
+
+    #[inline(never)]
+    fn join_the_dirty(&mut self, agenda: &mut Agenda) {
+        self.dirty = true;
+        agenda.dirty.push_back(self.id);
     }
 
     /// Has its session get ticks, as it must while it has work. An idle link has no timer.
@@ -87,6 +95,7 @@ impl Link {
     fn start_ticking(&mut self, agenda: &mut Agenda, now: Time) {
         self.ticking = true;
         agenda.ticks.push_back((now + agenda.tick, self.id));
+        agenda.next_tick = agenda.ticks[0].0;
     }
 
     /// Whether nothing has been posted on it since this round, until now.

@@ -53,7 +53,11 @@ impl Links {
         random.fill(&mut incarnation);
         Self {
             table: Table::default(),
-            agenda: Agenda { tick: tick_length(limits), ..Agenda::default() },
+            agenda: Agenda {
+                tick: tick_length(limits),
+                next_tick: Time::NEVER,
+                ..Agenda::default()
+            },
             changes: Vec::new(),
             dials: Dials::default(),
             identity: Identity::new(u64::from_le_bytes(incarnation), secret),
@@ -70,7 +74,7 @@ impl Links {
 
     /// The link that `target` has now, if it has ever had one.
     #[inline]
-    fn current(&self, target: Target) -> Option<LinkId> {
+    pub(super) fn current(&self, target: Target) -> Option<LinkId> {
         match target {
             Target::Link(link) => Some(link),
             Target::Dial(dial) => self.dials.link(dial),
@@ -173,7 +177,7 @@ impl Links {
 
     /// Ends the handshake of a link, if its peer is the one meant.
     #[cold]
-    pub(super) fn establish(&mut self, id: LinkId, greeting: Box<Greeting>, facts: &Facts) {
+    pub(super) fn establish(&mut self, id: LinkId, greeting: Greeting, facts: &Facts) {
         let Some(link) = self.table.get_mut(id) else { return };
         let (Some(info), Some(Connection { endpoint, conn })) = (link.info.take(), link.connection)
         else {
@@ -187,7 +191,7 @@ impl Links {
         let path =
             Path { link: id, endpoint, conn, direct: facts.direct, incarnation: 0, lists: false };
         link.session.establish(&greeting, facts.loopback, path);
-        let (Greeting { incarnation, addr, .. }, credentials) = (*greeting, info.credentials);
+        let (Greeting { incarnation, addr, .. }, credentials) = (greeting, info.credentials);
         let peer = Arc::new(PeerInfo { link: id, incarnation, addr, remote, credentials });
         log!(debug, %peer, "link up");
         link.peer = Some(peer.clone());
@@ -244,7 +248,7 @@ impl Links {
     /// When the next session needs its tick.
     #[inline]
     pub(super) fn next_tick(&self) -> Time {
-        self.agenda.ticks.front().map_or(Time::NEVER, |(time, _)| *time)
+        self.agenda.next_tick
     }
 
     pub(super) fn tick(&mut self, cx: &mut Context) {
@@ -261,6 +265,7 @@ impl Links {
                 Err(cause) => link.fail(cause, &mut self.agenda),
             }
         }
+        self.agenda.next_tick = self.agenda.ticks.front().map_or(Time::NEVER, |(time, _)| *time);
         if self.agenda.ticks.is_empty() {
             self.agenda.ticks.shrink_to(MIN_CROWD);
             Payload::release_kept();
@@ -268,6 +273,7 @@ impl Links {
     }
 
     /// Where a transport does not notice dead peers, finds them each time the links have doubled.
+    #[cold]
     pub(super) fn probe_if_crowded(&mut self, endpoints: &Endpoints, cx: &Context) {
         let count = self.table.len();
         let full = count >= cx.limits.max_peers && self.agenda.ticks.len() < count / 2;

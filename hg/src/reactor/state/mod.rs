@@ -13,9 +13,11 @@ mod life;
 mod link;
 mod links;
 mod operations;
+mod parts;
 mod patrol;
 mod post;
 mod receiver;
+mod requests;
 mod served;
 mod tasks;
 mod timers;
@@ -26,13 +28,13 @@ use std::task::Waker;
 use std::time::Duration;
 
 use petasos_bulk::memory::Memory;
-use petasos_bulk::protocol::{Event as BulkEvent, Permission, RegionId, Resources};
-use petasos_bulk::{Key, LinkId, OperationId, Stock, Summary};
+use petasos_bulk::protocol::{Permission, RegionId, Resources};
+use petasos_bulk::{Key, LinkId, OperationId, Stock};
 use petasos_na::provider::{ErrorExt, Time};
-use petasos_na::{Error, ErrorKind, Payload, Result, log};
+use petasos_na::{Error, ErrorKind, Payload, Result};
 
-use self::admission::Admission;
 pub(crate) use self::admission::too_late;
+use self::admission::{Admission, BATCH};
 pub(crate) use self::batch::{Batch, Service};
 pub(crate) use self::clock::Clock;
 pub(crate) use self::dials::{Candidate, DialId};
@@ -42,14 +44,16 @@ use self::links::Links;
 pub(crate) use self::links::{PeerChange, Target};
 use self::operations::{KEPT_ROOM, Manner, Operations, Stage};
 pub(crate) use self::operations::{Outcome, Reply};
+use self::parts::{Parts, caller_gone, timed_out};
 use self::patrol::Patrol;
-pub(crate) use self::post::{Post, Started, Terms, claim};
-use self::receiver::{Receiver, Recipients};
-pub(crate) use self::served::{Fate, Job, Parent, Request, Requests, Served, Verdict};
+pub(crate) use self::post::{Post, Started, Terms, call_at_once, claim};
+use self::receiver::Receiver;
+pub(crate) use self::requests::{Detour, Fate, Request};
+pub(crate) use self::served::{Job, Parent, Served, Verdict};
 pub(crate) use self::tasks::{Runnable, Tasks};
 use crate::counters::Counters;
 use crate::limits::Limits;
-use crate::session::{Context, Event, Intake, cancelled, shutting_down};
+use crate::session::{Context, Intake, shutting_down};
 
 /// Reading the clock is half of an empty round, and delays what arrives meanwhile.
 const SPINS_PER_CLOCK: u64 = 16;
@@ -60,8 +64,6 @@ const IDLE_POLL_ROUNDS: u64 = 64;
 const POLLS_WHEN_BEHIND: usize = 32;
 /// The most operations that expire in one round.
 const EXPIRIES_PER_ROUND: usize = 1024;
-/// How far two engines' ideas of one deadline may differ.
-const SKEW: Duration = Duration::from_millis(1);
 
 pub(crate) struct State {
     /// Tells the reactor from the others of this process.
@@ -72,14 +74,11 @@ pub(crate) struct State {
     rounds: u64,
     /// Dropped first, as providers must let go of memory before the regions free it.
     pub endpoints: Endpoints,
-    parts: Recipients,
+    parts: Parts,
     patrol: Patrol,
     pub tasks: Tasks,
     /// `None` while a batch has it.
     pub service: Option<Box<dyn Service>>,
-    /// What is dropped as soon as the lock is released, because its drop may run user code.
-    pub garbage: Vec<Box<dyn Send>>,
-    counters: Counters,
 }
 
 impl State {
@@ -95,15 +94,17 @@ impl State {
         // `Receiver` reports completions. A pool's buffers keep it, and so its arena.
         #[expect(unsafe_code)]
         let bulk = unsafe { Resources::new(limits.bulk_window, limits.max_quarantine) };
-        let parts = Recipients {
+        let parts = Parts {
             links: Links::new(&limits, secret, seed),
             operations: Operations::new(),
             admission: Admission::new(number, limits.max_calls, workers),
             cx: Context::new(limits, bulk),
             clock,
+            counters: Counters::default(),
+            garbage: Vec::new(),
             crowd_grew: false,
         };
-        let (endpoints, tasks, service, garbage, counters) = Default::default();
+        let (endpoints, tasks, service) = Default::default();
         Self {
             number,
             life: Life::Running,
@@ -114,8 +115,6 @@ impl State {
             patrol: Patrol::new(),
             tasks,
             service,
-            garbage,
-            counters,
         }
     }
 
@@ -146,7 +145,7 @@ impl State {
     }
 
     pub fn counters(&self) -> Counters {
-        let Recipients { links, operations, admission, cx, .. } = &self.parts;
+        let Parts { links, operations, admission, cx, .. } = &self.parts;
         let traffic = cx.bulk.traffic();
         Counters {
             calls_refused: cx.refused,
@@ -162,7 +161,7 @@ impl State {
             pieces: traffic.fragments,
             buffered_bytes: cx.buffered,
             quarantined_bytes: traffic.quarantined_bytes,
-            ..self.counters.clone()
+            ..self.parts.counters.clone()
         }
     }
 
@@ -172,7 +171,7 @@ impl State {
         permission: Permission,
     ) -> Result<(RegionId, Key)> {
         if !self.life.is_working() {
-            self.garbage.push(memory);
+            self.parts.garbage.push(memory);
             return Err(closed());
         }
         Ok(self.parts.cx.bulk.expose(memory, permission, self.parts.links.random_bytes()))
@@ -190,9 +189,15 @@ impl State {
         }
         let mut moved = self.flush();
         for _ in 0..POLLS_WHEN_BEHIND {
-            let polled = self.poll(thorough);
-            moved |= polled;
-            if !polled || !self.parts.admission.is_behind() {
+            if !self.poll(thorough) {
+                break;
+            }
+            (moved, self.endpoints.unflushed) = (true, true);
+            if self.parts.crowd_grew {
+                self.parts.crowd_grew = false;
+                self.parts.links.probe_if_crowded(&self.endpoints, &self.parts.cx);
+            }
+            if !self.parts.admission.is_behind() {
                 break;
             }
         }
@@ -226,11 +231,6 @@ impl State {
                 (facts.last_active, moved) = (now, true);
             }
         }
-        self.endpoints.unflushed |= moved;
-        if self.parts.crowd_grew {
-            self.parts.crowd_grew = false;
-            self.parts.links.probe_if_crowded(&self.endpoints, &self.parts.cx);
-        }
         moved
     }
 
@@ -245,7 +245,7 @@ impl State {
         for _ in 0..EXPIRIES_PER_ROUND {
             let due = now >= self.parts.operations.due();
             let Some(id) = due.then(|| self.parts.operations.expired(now)).flatten() else { break };
-            self.abort(id, timed_out());
+            self.parts.abort(id, timed_out());
         }
         if now >= self.parts.links.next_tick() {
             self.parts.links.tick(&mut self.parts.cx);
@@ -253,11 +253,11 @@ impl State {
         if now >= self.patrol.due {
             let pools = self.patrol.run(&mut self.parts);
             pools.iter().for_each(|pool| self.serve_pool(pool));
-            self.garbage.push(Box::new(pools));
+            self.parts.garbage.push(Box::new(pools));
         }
         self.settle();
         self.advance_shutdown();
-        let Recipients { links, operations, admission, .. } = &mut self.parts;
+        let Parts { links, operations, admission, .. } = &mut self.parts;
         admission.admit_jobs(operations.shallowest_nested(), now);
         admission.admit_requests(operations.shallowest_nested(), now);
         if admission.has_waiters() && !links.agenda.awaited.is_empty() {
@@ -267,25 +267,22 @@ impl State {
     }
 
     #[inline]
-    fn has_other_work(&mut self) -> bool {
-        !self.tasks.due.is_empty()
-            || !self.parts.links.changes.is_empty()
-            || !self.parts.cx.bulk.jobs().is_empty()
+    fn other_work(&mut self) -> usize {
+        self.tasks.due.len() | self.parts.links.changes.len() | self.parts.cx.bulk.jobs().len()
     }
 
     /// Whether there is user code to run.
     #[inline]
     pub fn has_batch(&mut self) -> bool {
-        self.parts.admission.has_requests()
-            || !self.parts.operations.wakers.is_empty()
-            || self.has_other_work()
+        self.parts.admission.requests.len() | self.parts.operations.wakers.len() | self.other_work()
+            != 0
     }
 
     /// Moves that into an empty `batch`.
     #[inline]
     pub fn fill(&mut self, batch: &mut Batch) {
-        (batch.now, batch.service, batch.has_more) =
-            (self.now(), self.service.take(), self.has_other_work());
+        (batch.now, batch.has_more) = (self.now(), self.other_work() != 0);
+        swap(&mut batch.service, &mut self.service);
         if self.parts.admission.has_requests() {
             swap(&mut batch.requests, &mut self.parts.admission.requests);
         }
@@ -303,26 +300,10 @@ impl State {
     /// Acts on what came of a batch that has run, and empties it.
     #[inline]
     pub fn absorb(&mut self, batch: &mut Batch) {
-        self.service = batch.service.take();
-        let (mut served, mut behind) = (0, false);
-        for (sender, request) in batch.requests.iter_mut() {
-            served += usize::from(!behind);
-            match std::mem::replace(&mut request.fate, Fate::Deferred) {
-                Fate::Answered(verdict) => {
-                    self.answer(&request.served, verdict, &mut request.payload)
-                }
-                Fate::Deferred => {}
-                Fate::Blocking(job) => self.parts.admission.assign(request, job.0, job.1),
-                Fate::Unserved => {
-                    behind = true;
-                    self.parts.admission.take_back(request, sender);
-                }
-            }
-        }
-        batch.requests.clear();
-        if behind || self.parts.admission.is_behind() {
-            self.parts.admission.pace(behind.then(|| served - 1));
-        }
+        swap(&mut batch.service, &mut self.service);
+        self.parts.answer(batch.requests.as_mut_slice(), &mut self.endpoints);
+        self.parts.admission.pace(batch.requests.len());
+        batch.requests.clear(BATCH);
         if batch.has_more {
             self.absorb_the_rest(batch);
         }
@@ -331,7 +312,7 @@ impl State {
 
     #[inline(never)]
     fn absorb_the_rest(&mut self, batch: &mut Batch) {
-        let Recipients { links, cx, .. } = &mut self.parts;
+        let Parts { links, cx, .. } = &mut self.parts;
         batch.polled.drain(..).for_each(|id| self.tasks.reap(id));
         for job in batch.copies.drain(..) {
             let (link, mut job) = (job.fragment.link, Some(job));
@@ -379,7 +360,7 @@ impl State {
 
     #[inline(never)]
     fn time_and_flush(&mut self) {
-        if self.endpoints.time_their_sends() {
+        if self.endpoints.time_their_sends {
             self.read_clock();
         }
         self.flush();
@@ -391,246 +372,49 @@ impl State {
         if sending || self.has_batch() || self.parts.operations.has_completions() {
             return Time::ZERO;
         }
-        let Recipients { operations, admission, cx, .. } = &self.parts;
+        let Parts { operations, admission, cx, .. } = &self.parts;
         let waiters = admission.due(operations.shallowest_nested());
         let timers = self.next_timer().min(waiters).min(self.life.due(cx.buffered > 0, cx.now));
         timers.min(self.endpoints.arm(cx.now))
     }
 
-    /// Whether the parts have reported anything that has yet to be acted on.
-    #[inline]
-    pub fn is_unsettled(&self) -> bool {
-        let Recipients { links, admission, cx, .. } = &self.parts;
-        !cx.events.is_empty()
-            | cx.bulk.has_events()
-            | !links.agenda.failed.is_empty()
-            | !admission.refusals.is_empty()
-    }
-
-    /// Acts on it. This comes before anything more is sent, and before the lock is released.
+    /// Acts on what the parts have reported. This comes before anything more is sent, and before the lock is released.
     #[inline]
     pub fn settle(&mut self) {
-        if self.is_unsettled() {
+        if self.parts.reports() != 0 {
             self.settle_all();
         }
     }
 
     #[inline(never)]
     fn settle_all(&mut self) {
-        self.take_events();
+        self.parts.take_events(&mut self.endpoints);
         while let Some(id) = self.parts.links.agenda.failed.pop_front() {
-            let Recipients { links, cx, .. } = &mut self.parts;
+            let Parts { links, cx, .. } = &mut self.parts;
             if let Some(cause) = links.hang_up(id, !self.life.is_closed(), &mut self.endpoints, cx)
             {
                 // The errors that come of this name the link.
-                self.take_events();
+                self.parts.take_events(&mut self.endpoints);
                 self.parts.links.remove(id, cause);
             }
         }
     }
 
-    fn take_events(&mut self) {
-        loop {
-            if let Some(event) = self.parts.cx.events.pop_front() {
-                self.on_session_event(event);
-            } else if let Some(event) = self.parts.cx.bulk.next_event(&mut self.endpoints) {
-                self.on_bulk_event(event);
-            } else if !self.parts.admission.refusals.is_empty() {
-                for (served, error, job) in std::mem::take(&mut self.parts.admission.refusals) {
-                    self.garbage.extend(job.map(|job| Box::new(job) as _));
-                    self.fail_call(&served, error);
-                }
-            } else {
-                return self.parts.cx.events.shrink_to(KEPT_ROOM);
-            }
-        }
-    }
-
-    fn on_session_event(&mut self, event: Event) {
-        let Recipients { operations, admission, cx, .. } = &mut self.parts;
-        match event {
-            Event::Sent(id, sent) => {
-                if let Some(Stage::Call { slot, .. }) =
-                    operations.running(id).map(|it| &mut it.stage)
-                {
-                    *slot = Some(sent);
-                }
-            }
-            Event::Left(id) => self.finish(id, Ok(Outcome::Done)),
-            Event::Replied(id, bytes) => {
-                if let Some(Stage::Call { reply, .. }) =
-                    operations.running(id).map(|it| &mut it.stage)
-                {
-                    reply.bytes = bytes;
-                    operations.on_reply(id, &[], cx);
-                }
-            }
-            Event::Failed(id, cause, may_have_run) => self.fail(id, cause, may_have_run),
-            Event::Dropped(cause) => self.count_lost_call(&cause),
-            Event::Cancelled(tenant, serial) => {
-                if admission.cancel((tenant, serial)) {
-                    while let Some(child) = self.parts.operations.child_of(serial) {
-                        self.abort(child, caller_gone());
-                    }
-                }
-            }
-        }
-    }
-
-    fn on_bulk_event(&mut self, event: BulkEvent) {
-        match event {
-            BulkEvent::Released(Some(id), memory) => self.finish(id, Ok(Outcome::Memory(memory))),
-            BulkEvent::Released(None, memory) => self.garbage.push(memory),
-            BulkEvent::Stranded(heir) => {
-                let cause = "the link to a peer that was reading it ended, and this transport has no \
-                             way to stop such a read";
-                heir.into_iter().for_each(|id| self.abort(id, Error::other(cause)));
-            }
-            BulkEvent::Value(id, value) => self.finish(id, Ok(Outcome::Value(value))),
-            BulkEvent::Failed(id, cause, may_have_run) => self.fail(id, cause, may_have_run),
-            BulkEvent::Interrupt(id) => {
-                let Recipients { links, cx, .. } = &mut self.parts;
-                links.transfers(id.link, &mut cx.bulk, |transfers, bulk| {
-                    transfers.interrupt(id, bulk)
-                });
-            }
-        }
-    }
-
-    /// Ends an operation, unless it has ended.
-    fn finish(&mut self, id: OperationId, result: Result<Outcome>) {
-        for stage in self.parts.operations.finish(id, result).into_iter().flatten() {
-            if let Stage::Buffer(..) | Stage::Ended(Ok(Outcome::Memory(_) | Outcome::Buffer(_))) =
-                stage
-            {
-                self.garbage.push(Box::new(stage));
-            }
-        }
-    }
-
-    /// Ends a call, a transfer or an atomic that its session is done with, with an error that names it.
-    fn fail(&mut self, id: OperationId, cause: Error, may_have_run: bool) {
-        let (kind, now) = (cause.kind(), self.now());
-        let Some(operation) = self.parts.operations.running(id) else { return };
-        let early = operation.has_parent() && (now..now + SKEW).contains(&operation.deadline());
-        let error = match operation.stage {
-            Stage::Call { reply: Reply { name, link, .. }, manner, .. } => {
-                self.call_error(name, Some(link), manner != Manner::TwoWay, cause, may_have_run)
-            }
-            Stage::Access(summary, link) => {
-                let error =
-                    cause.context(format_args!("{summary} {} failed", self.parts.links.name(link)));
-                if let Summary::Atomic = summary { error.with_fate(may_have_run) } else { error }
-            }
-            _ => return,
-        };
-        match self.parts.operations.running(id) {
-            // Its handler must find that its own call has expired too, and not pass this on as its error.
-            Some(it) if early && kind == ErrorKind::TimedOut && it.deadline() > now => {
-                it.stage = Stage::Postponed(error)
-            }
-            _ => self.finish(id, Err(error)),
-        }
-    }
-
-    fn call_error(
-        &mut self,
-        name: &str,
-        link: Option<LinkId>,
-        one_way: bool,
-        cause: Error,
-        ran: bool,
-    ) -> Error {
-        self.counters.calls_failed += 1;
-        let to =
-            link.map(|link| format!(" to {}", self.parts.links.name(link))).unwrap_or_default();
-        let error = cause.context(format_args!("call \"{name}\"{to} failed")).with_fate(ran);
-        if one_way && !ran {
-            self.count_lost_call(&error);
-        }
-        error
-    }
-
-    fn count_lost_call(&mut self, error: &Error) {
-        self.counters.one_way_calls_lost += 1;
-        let lost = self.counters.one_way_calls_lost;
-        if lost.is_power_of_two() {
-            log!(warn, lost, %error, "a one-way call was lost");
-        }
-    }
-
-    /// Stops an operation, and ends it with `cause` put into an error that names it.
-    fn abort(&mut self, id: OperationId, cause: Error) {
-        let Recipients { links, operations, cx, .. } = &mut self.parts;
-        let Some(operation) = operations.running(id) else { return };
-        let result = match operation.stage {
-            Stage::Call { reply: Reply { name, link, .. }, slot, manner } => {
-                let session = links.table.get_mut(link).map(|link| {
-                    link.mark_dirty(&mut links.agenda);
-                    &mut link.session
-                });
-                let may_have_run = session.is_none_or(|session| session.abort_call(id, slot));
-                Err(self.call_error(
-                    name,
-                    Some(link),
-                    manner != Manner::TwoWay,
-                    cause,
-                    may_have_run,
-                ))
-            }
-            Stage::Access(summary, link) => {
-                let begun = links
-                    .transfers(link, &mut cx.bulk, |transfers, bulk| transfers.abort(id, bulk));
-                let error = cause.context(format_args!("{summary} {} failed", links.name(link)));
-                Err(if let Summary::Atomic = summary {
-                    error.with_fate(begun != Some(false))
-                } else {
-                    error
-                })
-            }
-            Stage::Reclaim(region) => {
-                let len = cx.bulk.size_of(region);
-                let what = format!(
-                    "reclaim failed, and {len} bytes are quarantined until nothing can touch them"
-                );
-                Err(cause.with_kind(ErrorKind::Quarantined).context(what))
-            }
-            Stage::Buffer(ref stock, tenant) => {
-                stock.withdraw(id, tenant);
-                Err(cause.context(
-                    "no buffer of the pool came free; make the pool larger, or hold fewer",
-                ))
-            }
-            // Its own timeout, or a full table, says nothing about its call.
-            Stage::Cancellation(end)
-                if end <= cx.now
-                    || !matches!(cause.kind(), ErrorKind::TimedOut | ErrorKind::Exhausted) =>
-            {
-                Ok(Outcome::Done)
-            }
-            Stage::Sleep(until) if until <= cx.now => Ok(Outcome::Done),
-            Stage::Postponed(ref error) => Err(error.clone()),
-            _ => Err(cause.context("a wait ended early")),
-        };
-        self.finish(id, result);
-    }
-
     /// Gives up an operation whose result is not wanted. Only a one-way call goes on.
     pub fn abandon(&mut self, id: OperationId) {
         let dropped = self.parts.operations.abandon(id);
-        if !matches!(
-            dropped,
-            None | Some((None | Some(Stage::Call { .. } | Stage::Ended(Ok(Outcome::Done))), None))
-        ) {
-            self.garbage.push(Box::new(dropped));
+        if let Some(dropped) =
+            dropped.filter(|(outcome, waker)| outcome.holds_memory() || waker.is_some())
+        {
+            self.parts.garbage.push(Box::new(dropped));
         }
         let Some(operation) = self.parts.operations.running(id) else { return };
         let is_call = match operation.stage {
-            Stage::Call { manner: Manner::OneWay | Manner::Patient, .. } => return,
-            ref stage => matches!(stage, Stage::Call { .. }),
+            Stage::Call(Manner::OneWay | Manner::Patient) => return,
+            ref stage => matches!(stage, Stage::Call(_)),
         };
         self.read_clock();
-        self.abort(id, Error::new(ErrorKind::Cancelled, "it was dropped"));
+        self.parts.abort(id, Error::new(ErrorKind::Cancelled, "it was dropped"));
         if is_call && !self.in_round {
             self.flush();
         }
@@ -648,8 +432,9 @@ impl State {
     }
 
     /// Notes that a handler waits for the peer of a link.
+    #[inline(never)]
     fn await_peer(&mut self, link: LinkId) {
-        let Recipients { links, admission, cx, .. } = &mut self.parts;
+        let Parts { links, admission, cx, .. } = &mut self.parts;
         if links.agenda.awaited.insert(link) && self.patrol.has_waiters(admission.has_waiters()) {
             self.patrol.summon(None, cx.now);
         }
@@ -657,55 +442,23 @@ impl State {
 
     /// Hands a pool's free buffers to the operations that wait for them.
     pub fn serve_pool(&mut self, stock: &Stock) {
-        while let Some((id, buffer)) = stock.serve() {
-            self.finish(id, buffer.map(Outcome::Buffer));
-        }
+        self.parts.serve_pool(stock);
     }
 
-    /// Answers a call. If its handler ran to its end, `payload` has the reply.
-    #[inline]
-    pub fn answer(&mut self, served: &Served, verdict: Verdict, payload: &mut Payload) {
-        let Recipients { links, admission, cx, .. } = &mut self.parts;
-        match verdict {
-            Err(error) => return self.fail_call(served, error),
-            // Whatever error its handler made of that, the caller sees a timeout.
-            Ok(false) if served.call.deadline <= cx.now => {
-                return self.fail_call(served, timed_out().mark_as_run());
-            }
-            Ok(_) if admission.is_cancelled(served.call.serial) => {
-                return self.fail_call(served, cancelled().mark_as_run());
-            }
-            Ok(_) => {}
-        }
-        admission.release(served);
-        cx.buffered -= u64::from(served.charge);
-        if let Some((_, link)) = links.table.occupant_mut(served.call.tenant) {
-            let wire = &mut self.endpoints.outlet(link.connection, cx.now);
-            if !link.session.reply((served.slot, served.call.serial), payload, wire, cx) {
-                link.mark_dirty(&mut links.agenda);
-            }
-        }
-    }
-
-    #[cold]
-    fn fail_call(&mut self, served: &Served, error: Error) {
-        let Recipients { links, admission, cx, .. } = &mut self.parts;
-        admission.release(served);
-        cx.buffered -= u64::from(served.charge);
-        cx.refused += u64::from(!error.may_have_run());
-        if let Some((_, link)) = links.table.occupant_mut(served.call.tenant) {
-            link.session.fail((served.slot, served.call.serial), &error);
-            link.mark_dirty(&mut links.agenda);
-        }
+    /// What is dropped as soon as the lock is released.
+    pub fn garbage(&mut self) -> &mut Vec<Box<dyn Send>> {
+        &mut self.parts.garbage
     }
 
     /// Answers a call after its dispatch, and passes its worker on if it had one.
-    pub fn answer_later(&mut self, served: &Served, verdict: Verdict, payload: &mut Payload) {
+    pub fn answer(&mut self, served: &Served, verdict: Verdict, payload: Payload) {
         if !self.in_round || verdict != Ok(true) {
             self.read_clock();
         }
-        self.answer(served, verdict, payload);
-        let Recipients { links, operations, admission, cx, .. } = &mut self.parts;
+        let mut request = Request::new(*served, payload);
+        request.answer(verdict);
+        self.parts.answer(std::slice::from_mut(&mut request), &mut self.endpoints);
+        let Parts { links, operations, admission, cx, .. } = &mut self.parts;
         if admission.has_waiters() {
             admission.admit_jobs(operations.shallowest_nested(), cx.now);
         }
@@ -718,10 +471,8 @@ impl State {
     /// Whether anything is to be done as the lock is released.
     #[inline]
     pub fn has_leftovers(&self) -> bool {
-        self.is_unsettled()
-            | !self.garbage.is_empty()
-            | !self.parts.admission.jobs.is_empty()
-            | self.life.is_closed()
+        self.parts.reports() | self.parts.garbage.len() | self.parts.admission.jobs.len() != 0
+            || self.life.is_closed()
     }
 
     /// The runs of blocking handlers that have been given a worker.
@@ -742,7 +493,7 @@ impl State {
     }
 
     fn advance_shutdown(&mut self) {
-        let Recipients { links, cx, .. } = &self.parts;
+        let Parts { links, cx, .. } = &self.parts;
         match self.life {
             Life::Draining { .. } if cx.now >= self.life.due(cx.buffered > 0, cx.now) => {
                 self.life = Life::Lingering { until: cx.now + cx.limits.linger };
@@ -765,9 +516,9 @@ impl State {
         self.parts.links.fail_calls(&shutting_down().mark_as_run());
         for id in self.parts.operations.ids() {
             match self.parts.operations.running(id).map(|operation| &operation.stage) {
-                Some(Stage::Call { manner: Manner::OneWay | Manner::Patient, .. }) => {}
+                Some(Stage::Call(Manner::OneWay | Manner::Patient)) => {}
                 Some(Stage::Reclaim(_) | Stage::Close) => {}
-                _ => self.abort(id, closed()),
+                _ => self.parts.abort(id, closed()),
             }
         }
     }
@@ -787,32 +538,22 @@ impl State {
         self.settle();
         for id in self.parts.operations.ids() {
             match self.parts.operations.running(id).map(|operation| &operation.stage) {
-                Some(Stage::Close) => self.finish(id, Ok(Outcome::Done)),
-                _ => self.abort(id, closed()),
+                Some(Stage::Close) => self.parts.finish(id, Ok(Outcome::Done)),
+                _ => self.parts.abort(id, closed()),
             }
         }
         self.parts.links.agenda.dirty.clear();
-        self.garbage.push(Box::new((std::mem::take(&mut self.tasks), self.patrol.close())));
+        self.parts.garbage.push(Box::new((std::mem::take(&mut self.tasks), self.patrol.close())));
     }
 
     /// A closed engine has no more rounds, so this delivers its results, and lets go of its service.
     pub fn last_wakers(&mut self) -> Vec<Waker> {
         self.parts.admission.refuse_all(&shutting_down());
         self.settle();
-        self.garbage.extend(self.service.take().map(|service| service as Box<dyn Send>));
+        self.parts.garbage.extend(self.service.take().map(|service| service as Box<dyn Send>));
         self.parts.operations.deliver();
         std::mem::take(&mut self.parts.operations.wakers)
     }
-}
-
-#[cold]
-fn timed_out() -> Error {
-    Error::new(ErrorKind::TimedOut, "the deadline passed")
-}
-
-#[cold]
-fn caller_gone() -> Error {
-    Error::new(ErrorKind::Cancelled, "its caller cancelled it or went away")
 }
 
 impl Drop for State {

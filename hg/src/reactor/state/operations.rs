@@ -3,6 +3,7 @@
 //! Every operation ends once. A reply, which only comes in a round, is visible at once. Any other
 //! result waits for the next round, so that a loop over failing operations lets the rounds go on.
 
+use std::mem::{ManuallyDrop, replace};
 use std::task::Waker;
 
 use petasos_bulk::memory::Memory;
@@ -19,7 +20,7 @@ use crate::session::{Context, Event, MAX_DEPTH};
 /// A list that a burst made longer than this gives its room back.
 pub(super) const KEPT_ROOM: usize = 4096;
 
-/// What a successful operation yields.
+/// How an operation ended.
 #[derive(Debug)]
 pub(crate) enum Outcome {
     Done,
@@ -29,6 +30,14 @@ pub(crate) enum Outcome {
     /// Memory that no peer or device touches any more.
     Memory(Box<Memory>),
     Buffer(PoolBuf),
+    Failed(Error),
+}
+
+impl Outcome {
+    /// Whether dropping it may run the program's code.
+    pub(super) fn holds_memory(&self) -> bool {
+        matches!(self, Self::Memory(_) | Self::Buffer(_))
+    }
 }
 
 /// A call's reply, and what to say of the call if that makes no sense.
@@ -41,12 +50,8 @@ pub(crate) struct Reply {
 
 /// What an operation is doing.
 pub(super) enum Stage {
-    /// Its reply is empty until it comes. It has a slot once its request has begun to leave.
-    Call {
-        reply: Reply,
-        slot: Option<u16>,
-        manner: Manner,
-    },
+    /// Its outcome is a reply, which is empty until it comes.
+    Call(Manner),
     Access(Summary, LinkId),
     Reclaim(RegionId),
     Buffer(Stock, Tenant),
@@ -56,7 +61,7 @@ pub(super) enum Stage {
     Close,
     /// Has failed, and keeps that to itself until its deadline.
     Postponed(Error),
-    Ended(Result<Outcome>),
+    Ended,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -69,6 +74,9 @@ pub(crate) enum Manner {
 
 pub(super) struct Operation {
     pub stage: Stage,
+    pub outcome: Outcome,
+    /// For a call, its session's slot, once its request has begun to leave.
+    pub slot: Option<u16>,
     filing: Filing,
     waker: Option<Waker>,
     /// For a call that has not ended, how deeply it is nested.
@@ -82,7 +90,7 @@ pub(super) struct Operation {
 impl Operation {
     #[inline]
     pub fn has_ended(&self) -> bool {
-        self.delivered || matches!(self.stage, Stage::Ended(_))
+        self.delivered || matches!(self.stage, Stage::Ended)
     }
 
     pub fn deadline(&self) -> Time {
@@ -112,9 +120,14 @@ struct Index {
 impl Index {
     #[inline]
     fn remove(&mut self, id: OperationId, operation: &mut Operation) {
-        if operation.filing.filed {
-            self.timers.remove(id, &mut operation.filing);
+        if operation.filing.filed || operation.depth > 0 {
+            self.unfile(id, operation);
         }
+    }
+
+    #[cold]
+    fn unfile(&mut self, id: OperationId, operation: &mut Operation) {
+        self.timers.remove(id, &mut operation.filing);
         if operation.depth > 0 {
             let depth = std::mem::take(&mut operation.depth);
             self.depths[usize::from(depth)] -= 1;
@@ -146,41 +159,35 @@ impl Operations {
         deadline: Time,
         parent: u64,
         depth: u8,
-        stage: impl FnOnce(OperationId) -> Stage,
-    ) -> OperationId {
+        stage: impl FnOnce() -> (Stage, Outcome),
+    ) -> (OperationId, &mut Operation) {
         let filing = Filing { deadline, parent, filed: false };
-        let (id, _) = self.table.insert_with(|id| Operation {
-            stage: stage(id),
-            filing,
-            waker: None,
-            depth,
-            abandoned: false,
-            delivered: false,
+        let (id, operation) = self.table.insert_with(|_| {
+            let (stage, outcome) = stage();
+            Operation {
+                stage,
+                outcome,
+                slot: None,
+                filing,
+                waker: None,
+                depth,
+                abandoned: false,
+                delivered: false,
+            }
         });
         if depth > 0 {
             self.index.depths[usize::from(depth)] += 1;
             self.index.occupied |= 1 << depth;
         }
-        if self.index.timers.note(id, deadline) {
-            self.thin_out();
-        }
-        id
-    }
-
-    #[cold]
-    fn thin_out(&mut self) {
-        self.index
-            .timers
-            .unfiled
-            .retain(|id| self.table.get(*id).is_some_and(|it| !it.has_ended()));
-        if self.index.timers.is_half_full() {
-            self.file_all();
-        }
+        self.index.timers.add(id, &mut operation.filing);
+        (id, operation)
     }
 
     fn file_all(&mut self) {
-        while let Some(id) = self.index.timers.unfiled.pop() {
-            if let Some(operation) = self.table.get_mut(id).filter(|it| !it.has_ended()) {
+        while let Some(slot) = self.index.timers.next_noted() {
+            if let Some((id, operation)) =
+                self.table.occupant_mut(slot).filter(|(_, it)| !it.has_ended())
+            {
                 self.index.timers.file(id, &mut operation.filing);
             }
         }
@@ -213,15 +220,21 @@ impl Operations {
         self.table.ids()
     }
 
-    /// Ends a call, unless it has been given up. The reply goes into the request's buffer, and so
-    /// back to the thread that it came from.
+    /// Ends a call with the reply that `fill` provides, unless it has been given up.
     #[inline]
-    pub(super) fn on_reply(&mut self, id: OperationId, bytes: &[u8], cx: &mut Context) {
+    pub(super) fn on_reply(
+        &mut self,
+        id: OperationId,
+        cx: &mut Context,
+        fill: impl FnOnce(&mut Payload) -> Result<()>,
+    ) {
         let Some(operation) = self.table.get_mut(id) else { return };
-        let Stage::Call { reply, manner: Manner::TwoWay, .. } = &mut operation.stage else {
+        let (Stage::Call(Manner::TwoWay), Outcome::Reply(reply)) =
+            (&operation.stage, &mut operation.outcome)
+        else {
             return;
         };
-        if let Err(error) = reply.bytes.append(bytes) {
+        if let Err(error) = fill(&mut reply.bytes) {
             return cx.events.push_back(Event::Failed(id, error, true));
         }
         self.index.remove(id, operation);
@@ -233,21 +246,18 @@ impl Operations {
 
     /// The one way in which any other operation ends. It returns what that displaces, to be dropped
     /// outside the lock: whatever comes after the first result, say.
-    pub(super) fn finish(
-        &mut self,
-        id: OperationId,
-        result: Result<Outcome>,
-    ) -> [Option<Stage>; 2] {
-        let result = Stage::Ended(result);
+    pub(super) fn finish(&mut self, id: OperationId, outcome: Outcome) -> (Stage, Outcome) {
         let Some(operation) = self.table.get_mut(id).filter(|it| !it.has_ended()) else {
-            return [None, Some(result)];
+            return (Stage::Ended, outcome);
         };
         self.index.remove(id, operation);
+        let stage = replace(&mut operation.stage, Stage::Ended);
         if operation.abandoned {
-            return [self.table.remove(id).map(|operation| operation.stage), Some(result)];
+            self.table.remove(id);
+            return (stage, outcome);
         }
         self.completions.push(id);
-        [Some(std::mem::replace(&mut operation.stage, result)), None]
+        (stage, replace(&mut operation.outcome, outcome))
     }
 
     #[inline]
@@ -271,15 +281,13 @@ impl Operations {
         self.table.get(id).is_none_or(|operation| operation.delivered)
     }
 
-    /// The result, if it is there. That is the end of the operation.
+    /// Takes a result that is delivered. That is the end of the operation.
     #[inline]
-    pub fn take(&mut self, id: OperationId) -> Option<Result<Outcome>> {
-        self.table.get(id).filter(|operation| operation.delivered)?;
-        match self.table.remove(id)?.stage {
-            Stage::Call { reply, .. } => Some(Ok(Outcome::Reply(reply))),
-            Stage::Ended(result) => Some(result),
-            _ => unreachable!("only a result is delivered"),
-        }
+    pub fn take(&mut self, id: OperationId) -> Outcome {
+        // Its waker has been taken, and its stage holds nothing.
+        let mut operation =
+            ManuallyDrop::new(self.table.remove(id).expect("a result is taken once"));
+        replace(&mut operation.outcome, Outcome::Done)
     }
 
     /// Has `waker` woken when the result is there. It returns the one that this replaces.
@@ -291,21 +299,17 @@ impl Operations {
     }
 
     /// Notes that nobody wants the result. It returns what to drop outside the lock.
-    pub(super) fn abandon(&mut self, id: OperationId) -> Option<(Option<Stage>, Option<Waker>)> {
+    pub(super) fn abandon(&mut self, id: OperationId) -> Option<(Outcome, Option<Waker>)> {
         let operation = self.table.get_mut(id)?;
         let waker = operation.waker.take();
         if operation.has_ended() {
-            return Some((self.table.remove(id).map(|operation| operation.stage), waker));
+            return Some((self.table.remove(id)?.outcome, waker));
         }
         operation.abandoned = true;
-        if let Stage::Call { manner: Manner::Patient, .. } = operation.stage {
-            let filed = operation.filing.filed;
+        if let Stage::Call(Manner::Patient) = operation.stage {
             self.index.timers.remove(id, &mut operation.filing);
             operation.filing.deadline = Time::NEVER;
-            if filed {
-                self.index.timers.file(id, &mut operation.filing);
-            }
         }
-        Some((None, waker))
+        Some((Outcome::Done, waker))
     }
 }

@@ -13,7 +13,7 @@ use petasos_na::log;
 use petasos_na::provider::Time;
 use petasos_na::table::Id;
 
-use super::receiver::Recipients;
+use super::parts::Parts;
 
 const INTERVAL: Duration = Duration::from_millis(100);
 /// A peer has stalled if this many patrols in a row find that nothing of it has got any further.
@@ -40,7 +40,7 @@ impl Patrol {
 
     /// Says who has stalled to all that is shared. It returns the pools, which may now be able to
     /// serve some waiters, and which must be dropped outside the lock.
-    pub fn run(&mut self, Recipients { links, admission, cx, .. }: &mut Recipients) -> Vec<Stock> {
+    pub fn run(&mut self, Parts { links, admission, cx, .. }: &mut Parts) -> Vec<Stock> {
         let (mut stalled, mut calls) = (BTreeSet::new(), 0);
         links.agenda.awaited.retain(|id| {
             let Some(link) = links.table.get_mut(*id) else { return false };

@@ -5,37 +5,57 @@ use std::time::Duration;
 use petasos_bulk::memory::Memory;
 use petasos_bulk::protocol::RegionId;
 use petasos_bulk::shares::Tenant;
-use petasos_bulk::{Access, Claim, Handle, Need, OperationId, Stock, Summary};
+use petasos_bulk::{Access, Claim, Handle, LinkId, Need, OperationId, PoolBuf, Stock, Summary};
 use petasos_na::provider::{ErrorExt, Time};
 use petasos_na::{Error, ErrorKind, Payload, Result};
 
 use super::State;
+use super::clock::Clock;
 use super::life::closed;
 use super::links::Target;
 use super::operations::{Manner, Outcome, Reply, Stage};
-use super::receiver::Recipients;
+use super::parts::Parts;
 use super::served::Parent;
-use crate::session::Outbound;
+use crate::session::{Context, Event, MAX_DEPTH, Outbound, Wire};
 
-/// A time limit this long may be counted from the last tick of the clock.
-const LONG: Duration = Duration::from_secs(10);
+/// A time limit of this many nanoseconds may be counted from the last tick of the clock.
+const LONG: u64 = 10_000_000_000;
 /// Whom work is for that belongs to none of this engine's calls.
 const NO_PEER: Tenant = Tenant::MAX - 1;
 
 /// What an operation is allowed, whatever it does.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Terms {
-    pub timeout: Option<Duration>,
+    /// In nanoseconds.
+    pub timeout: Option<u64>,
     /// The call whose deadline and cancellation it inherits.
     pub parent: Option<Parent>,
+    /// Without a parent, how many calls it is nested in all the same.
+    pub loose_depth: u8,
+}
+
+impl Terms {
     /// How many calls it is nested in.
-    pub depth: u8,
+    #[inline]
+    pub fn depth(&self) -> u8 {
+        self.parent.map_or(self.loose_depth, |parent| (parent.depth + 1).min(MAX_DEPTH))
+    }
+}
+
+/// Reads the clock as exactly as work with `time` left needs, in nanoseconds.
+#[inline]
+fn read_clock(time: u64, cx: &mut Context, clock: &Clock) -> Time {
+    cx.now = cx.now.max(if time < LONG { clock.now() } else { clock.coarse() });
+    cx.now
 }
 
 pub(crate) enum Started {
     Posted(OperationId),
     /// Its result was at hand.
-    Ready(Outcome),
+    Pulled(Box<Memory>),
+    Lent(PoolBuf),
+    /// Its result has been taken; or this is a forked child, which cannot post.
+    Over,
 }
 
 /// An operation that is being started.
@@ -50,57 +70,60 @@ pub(crate) struct Post<'a> {
 impl<'a> Post<'a> {
     #[inline]
     pub fn new(state: &'a mut State, terms: &'a Terms) -> Self {
-        let Recipients { cx, clock, .. } = &mut state.parts;
-        let deadline = match (terms.timeout, &terms.parent) {
-            (None, None) if cx.limits.timeout >= LONG => {
-                cx.now = cx.now.max(clock.coarse());
-                cx.now + cx.limits.timeout
-            }
-            (None, Some(parent)) if parent.deadline >= cx.now + LONG => {
-                cx.now = cx.now.max(clock.coarse());
-                parent.deadline
-            }
-            (timeout, parent) => {
-                cx.now = clock.now();
-                let own = timeout.or(parent.is_none().then_some(cx.limits.timeout));
-                own.map_or(Time::NEVER, |it| cx.now + it)
-                    .min(parent.map_or(Time::NEVER, |it| it.deadline))
-            }
-        };
+        let Parts { cx, clock, .. } = &mut state.parts;
+        let (limit, default) =
+            terms.parent.map_or((Time::NEVER, cx.timeout), |it| (it.deadline, u64::MAX));
+        let timeout = terms.timeout.unwrap_or(default);
+        let now = read_clock(timeout.min(limit.nanos_since(cx.now)), cx, clock);
+        let deadline = now.plus_nanos(timeout).min(limit);
         let parent = terms.parent.filter(|parent| parent.reactor == state.number);
         Self { state, terms, deadline, parent: parent.map_or(0, |parent| parent.serial) }
     }
 
-    /// Why it must not start, if there is a reason.
     #[inline]
+    fn may_start(&self) -> bool {
+        let Parts { operations, admission, cx, .. } = &self.state.parts;
+        self.state.life.is_working()
+            && operations.len() < cx.limits.max_pending
+            && self.deadline > cx.now
+            && !admission.is_cancelled(self.parent)
+    }
+
+    /// Why it must not start, if there is a reason.
     fn check(&self) -> Result<()> {
-        let Recipients { operations, cx, .. } = &self.state.parts;
-        if !self.state.life.is_working() {
-            return Err(closed());
+        match self.state.life.is_working() {
+            _ if self.may_start() => Ok(()),
+            true => self
+                .state
+                .check(self.deadline, self.parent)
+                .and(Err(too_many("too many operations are pending"))),
+            false => Err(closed()),
         }
-        if operations.len() >= cx.limits.max_pending {
-            return Err(too_many("too many operations are pending"));
-        }
-        self.state.check(self.deadline, self.parent)
     }
 
     /// Adds it to the table, and ends it there if it may not start.
     fn wait(self, stage: Stage) -> OperationId {
         let refusal = self.check().err();
-        let id = self.state.parts.operations.add(self.deadline, self.parent, 0, |_| stage);
-        refusal.into_iter().for_each(|cause| self.state.abort(id, cause));
+        let (id, _) = self
+            .state
+            .parts
+            .operations
+            .add(self.deadline, self.parent, 0, || (stage, Outcome::Done));
+        refusal.into_iter().for_each(|cause| self.state.parts.abort(id, cause));
         id
     }
 
     /// Has it end in the next round, with this result.
+    #[inline(never)]
     pub fn finished(self, result: Result<Outcome>) -> OperationId {
-        let id = self.state.parts.operations.add(Time::NEVER, 0, 0, |_| Stage::Close);
-        self.state.finish(id, result);
+        let (id, _) =
+            self.state.parts.operations.add(Time::NEVER, 0, 0, || (Stage::Close, Outcome::Done));
+        self.state.parts.finish(id, result);
         id
     }
 
     /// Sends a request. It yields the reply; or nothing, once a one-way request has left.
-    #[inline]
+    #[inline(never)]
     pub fn call(
         self,
         target: Target,
@@ -108,37 +131,38 @@ impl<'a> Post<'a> {
         one_way: bool,
         payload: &mut Payload,
     ) -> OperationId {
-        self.state.counters.calls_started += 1;
-        if let Err(cause) = self.check() {
-            return self.refuse_call(name, one_way, cause);
+        self.state.parts.counters.calls_started += 1;
+        if !self.may_start() {
+            return self.refuse_call(name, one_way, too_many_for_peer);
         }
-        let State { parts: Recipients { links, operations, cx, .. }, endpoints, .. } = self.state;
-        let link_id = links.resolve(target, endpoints, cx.now);
+        let State { parts: Parts { links, operations, cx, .. }, endpoints, .. } = self.state;
+        let (link_id, depth) = (links.resolve(target, endpoints, cx.now), self.terms.depth());
         let Some(link) = links.table.get_mut(link_id) else {
-            return self.refuse_call(name, one_way, link_ended());
+            return self.refuse_call(name, one_way, link_ended);
         };
-        let depth = self.terms.depth;
         // The handlers of one peer's calls must not use up what all operations share.
         if depth > 0 && link.session.queued_calls() + operations.len() >= cx.limits.max_pending {
-            return self.refuse_call(name, one_way, too_many("too many calls wait for this peer"));
+            return self.refuse_call(name, one_way, too_many_for_peer);
         }
         let manner = match (one_way, self.terms.timeout) {
             (false, _) => Manner::TwoWay,
             (true, Some(_)) => Manner::OneWay,
             (true, None) => Manner::Patient,
         };
-        let deadline = (manner != Manner::Patient).then_some(self.deadline);
-        let id = operations.add(self.deadline, self.parent, depth, |id| {
-            let wire = &mut endpoints.outlet(link.connection, cx.now);
-            let slot =
-                link.session.call(&Outbound { id, deadline, one_way, depth }, payload, wire, cx);
-            Stage::Call {
-                reply: Reply { bytes: std::mem::take(payload), name, link: link_id },
-                slot,
-                manner,
-            }
-        });
-        if link.session.has_unsent_calls() {
+        let (id, operation) =
+            operations.add(self.deadline, self.parent, depth, || calling(manner, name, link_id));
+        let call = Outbound {
+            id,
+            deadline: (manner != Manner::Patient).then_some(self.deadline),
+            one_way,
+            depth,
+        };
+        if link.session.can_call_at_once(payload.len()) {
+            let wire: &mut dyn Wire = &mut endpoints.outlet(link.connection, cx.now);
+            operation.slot = Some(link.session.call_at_once(&call, payload, wire, cx));
+            cx.events.extend(one_way.then_some(Event::Left(id)));
+        } else {
+            link.session.call(call, std::mem::take(payload));
             link.mark_dirty(&mut links.agenda);
         }
         link.watch(&mut links.agenda, cx.now);
@@ -152,9 +176,11 @@ impl<'a> Post<'a> {
         id
     }
 
+    /// Ends a call that may not start, or else for this `cause`.
     #[cold]
-    fn refuse_call(self, name: &str, one_way: bool, cause: Error) -> OperationId {
-        let error = self.state.call_error(name, None, one_way, cause, false);
+    fn refuse_call(self, name: &str, one_way: bool, cause: fn() -> Error) -> OperationId {
+        let cause = self.check().err().unwrap_or_else(cause);
+        let error = self.state.parts.call_error(name, None, one_way, cause, false);
         self.finished(Err(error))
     }
 
@@ -171,20 +197,26 @@ impl<'a> Post<'a> {
     ) -> Started {
         let direct = || self.state.parts.links.direct_access(target, &self.state.endpoints);
         if let Some(parent) = self.terms.parent
-            && self.check().is_ok()
+            && self.may_start()
             && access.pull_inline(handle, parent.task(), direct, &mut local)
         {
-            return self.ready(Outcome::Memory(local), eager());
+            return match eager() {
+                true => Started::Pulled(local),
+                false => Started::Posted(self.finished(Ok(Outcome::Memory(local)))),
+            };
         }
         Started::Posted(self.access(Ok(target), access, Some(local)))
     }
 
-    #[inline]
-    fn ready(self, outcome: Outcome, eager: bool) -> Started {
-        if eager { Started::Ready(outcome) } else { Started::Posted(self.finished(Ok(outcome))) }
+    /// Ends a transfer that cannot start.
+    #[cold]
+    pub fn refuse(self, error: Error, local: impl Send + 'static) -> OperationId {
+        self.state.parts.garbage.push(Box::new(local));
+        self.finished(Err(error))
     }
 
     /// Reaches into a peer's memory. It yields the `local` memory, or an atomic's value.
+    #[inline(never)]
     pub fn access(
         self,
         target: Result<Target>,
@@ -192,26 +224,24 @@ impl<'a> Post<'a> {
         local: Option<Box<Memory>>,
     ) -> OperationId {
         let (summary, target) = (access.summary(), self.check().and(target));
-        let State { parts: Recipients { links, operations, cx, .. }, endpoints, .. } = self.state;
+        let State { parts: Parts { links, operations, cx, .. }, endpoints, .. } = self.state;
         let link = target.map(|target| links.resolve(target, endpoints, cx.now));
         let link = match link.and_then(|id| links.table.get_mut(id).ok_or_else(link_ended)) {
             Ok(link) => link,
             Err(cause) => {
-                self.state.garbage.push(Box::new(local));
                 let error = cause.context(format_args!("{summary} its owner failed"));
-                return self.finished(Err(if let Summary::Atomic = summary {
-                    error.with_fate(false)
-                } else {
-                    error
-                }));
+                let is_atomic = matches!(summary, Summary::Atomic);
+                return self.refuse(if is_atomic { error.with_fate(false) } else { error }, local);
             }
         };
         let (link_id, rounds) = (link.id, self.state.rounds);
-        let id = operations.add(self.deadline, self.parent, 0, |_| Stage::Access(summary, link_id));
+        let (id, _) = operations.add(self.deadline, self.parent, 0, || {
+            (Stage::Access(summary, link_id), Outcome::Done)
+        });
         link.session.transfers(|transfers| transfers.add(id, access, local, &mut cx.bulk));
         link.mark_dirty(&mut links.agenda);
         let first = !self.state.in_round && link.is_first_post(rounds);
-        if self.terms.depth > 0 {
+        if self.terms.depth() > 0 {
             self.state.await_peer(link_id);
         }
         if first {
@@ -222,8 +252,9 @@ impl<'a> Post<'a> {
 
     /// Shuts peers out of exposed memory, and yields it. It must inherit nothing from a call.
     pub fn reclaim(self, region: RegionId) -> OperationId {
-        let Recipients { operations, cx, .. } = &mut self.state.parts;
-        let id = operations.add(self.deadline, 0, 0, |_| Stage::Reclaim(region));
+        let Parts { operations, cx, .. } = &mut self.state.parts;
+        let (id, _) =
+            operations.add(self.deadline, 0, 0, || (Stage::Reclaim(region), Outcome::Done));
         cx.bulk.retire(region, Some(id));
         id
     }
@@ -233,18 +264,33 @@ impl<'a> Post<'a> {
     #[inline]
     pub fn buffer(self, stock: &Stock, need: Need, holder: Option<u64>, eager: bool) -> Started {
         let claim = claim(self.terms.parent.filter(|_| self.parent != 0), need, holder);
-        let Ok(()) = self.check() else {
-            return Started::Posted(self.wait(Stage::Buffer(stock.clone(), claim.tenant)));
-        };
-        if let Some(buffer) = stock.try_take(claim, 0) {
-            return self.ready(Outcome::Buffer(buffer), eager);
+        if eager
+            && self.may_start()
+            && let Some(buffer) = stock.try_take(claim, 0)
+        {
+            return Started::Lent(buffer);
         }
+        Started::Posted(self.wait_for_buffer(stock, claim))
+    }
+
+    #[inline(never)]
+    fn wait_for_buffer(self, stock: &Stock, claim: Claim) -> OperationId {
         let stage = Stage::Buffer(stock.clone(), claim.tenant);
-        let id = self.state.parts.operations.add(self.deadline, self.parent, 0, |_| stage);
+        if !self.may_start() {
+            return self.wait(stage);
+        }
+        if let Some(buffer) = stock.try_take(claim, 0) {
+            return self.finished(Ok(Outcome::Buffer(buffer)));
+        }
+        let (id, _) = self
+            .state
+            .parts
+            .operations
+            .add(self.deadline, self.parent, 0, || (stage, Outcome::Done));
         stock.wait(id, claim);
         self.state.patrol.summon(Some(stock), self.state.parts.cx.now);
         self.state.serve_pool(stock);
-        Started::Posted(id)
+        id
     }
 
     /// A wait has no default timeout.
@@ -269,8 +315,53 @@ impl<'a> Post<'a> {
             return self.finished(Ok(Outcome::Done));
         }
         let post = self.open_ended();
-        post.state.parts.operations.add(post.deadline, 0, 0, |_| Stage::Close)
+        post.state.parts.operations.add(post.deadline, 0, 0, || (Stage::Close, Outcome::Done)).0
     }
+}
+
+#[inline]
+fn calling(manner: Manner, name: &'static str, link: LinkId) -> (Stage, Outcome) {
+    (Stage::Call(manner), Outcome::Reply(Reply { bytes: Payload::default(), name, link }))
+}
+
+/// Does what [`Post::call`] would for the commonest call, or else nothing: one that is two-way, short,
+/// no handler's, and has a link that can take it now.
+#[inline]
+pub(crate) fn call_at_once(
+    state: &mut State,
+    terms: &Terms,
+    target: Target,
+    name: &'static str,
+    bytes: &[u8],
+) -> Option<OperationId> {
+    let State { parts: Parts { links, operations, cx, clock, counters, .. }, endpoints, .. } =
+        state;
+    if let Terms { timeout, parent: None, loose_depth: 0 } = *terms
+        && let timeout @ 1.. = timeout.unwrap_or(cx.timeout)
+        && let deadline = read_clock(timeout, cx, clock).plus_nanos(timeout)
+        && state.life.is_working()
+        && operations.len() < cx.limits.max_pending
+        && let Some(link) = links.current(target).and_then(|id| links.table.get_mut(id))
+        && link.session.can_call_at_once(bytes.len())
+    {
+        counters.calls_started += 1;
+        let (id, operation) =
+            operations.add(deadline, 0, 0, || calling(Manner::TwoWay, name, link.id));
+        let call = Outbound { id, deadline: Some(deadline), one_way: false, depth: 0 };
+        operation.slot = Some(link.session.call_at_once(
+            &call,
+            bytes,
+            &mut endpoints.outlet(link.connection, cx.now),
+            cx,
+        ));
+        link.watch(&mut links.agenda, cx.now);
+        if !state.in_round && link.is_first_post(state.rounds) {
+            state.flush_now();
+        }
+        return Some(id);
+    }
+    std::hint::cold_path();
+    None
 }
 
 /// Who wants a buffer: `parent`, which must be a call to the pool's engine, or else `holder`.
@@ -285,6 +376,10 @@ pub(crate) fn claim(parent: Option<Parent>, need: Need, holder: Option<u64>) -> 
 #[cold]
 fn too_many(what: &str) -> Error {
     Error::new(ErrorKind::Exhausted, format!("{what}; wait for some, or raise limits.max_pending"))
+}
+
+fn too_many_for_peer() -> Error {
+    too_many("too many calls wait for this peer")
 }
 
 #[cold]

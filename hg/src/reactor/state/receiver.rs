@@ -1,30 +1,19 @@
 //! Where a provider reports: each frame goes to its session, and what comes of it to the reactor.
 
+use petasos_bulk::LinkId;
 use petasos_na::frame::Head;
 use petasos_na::provider::{ConnId, ConnInfo, OpId, PLACED_HEAD, Sink};
+use petasos_na::table::Id;
 use petasos_na::{Error, Result};
 
-use super::admission::Admission;
-use super::clock::Clock;
 use super::endpoints::{Connection, Facts};
 use super::link::Link;
 use super::links::Links;
-use super::operations::Operations;
-use crate::session::{Context, Received};
-
-/// What a poll of any provider can change.
-pub(super) struct Recipients {
-    pub links: Links,
-    pub operations: Operations,
-    pub admission: Admission,
-    pub cx: Context,
-    pub clock: Clock,
-    /// Whether a peer has connected over a transport that does not notice when one dies.
-    pub crowd_grew: bool,
-}
+use super::parts::Parts;
+use crate::session::{Arrival, Context};
 
 pub(super) struct Receiver<'a> {
-    pub to: &'a mut Recipients,
+    pub to: &'a mut Parts,
     pub endpoint: usize,
     pub facts: &'a mut Facts,
 }
@@ -32,13 +21,30 @@ pub(super) struct Receiver<'a> {
 impl Receiver<'_> {
     /// Acts on a connection's link, unless that has failed. An error ends it.
     fn on_link(&mut self, conn: ConnId, act: impl FnOnce(&mut Link, &mut Context) -> Result<()>) {
-        let Recipients { links: Links { table, agenda, .. }, cx, .. } = self.to;
+        let Parts { links: Links { table, agenda, .. }, cx, .. } = self.to;
         let link = self.facts.link(conn).and_then(|id| table.get_mut(id));
         if let Some(link) = link.filter(|link| link.failure.is_none()) {
             match act(link, cx) {
                 Ok(()) => link.mark_dirty(agenda),
                 Err(cause) => link.fail(cause, agenda),
             }
+        }
+    }
+
+    #[inline(never)]
+    fn on_any_frame(&mut self, id: LinkId, frame: &[u8]) {
+        let Parts { links, admission, cx, clock, .. } = self.to;
+        let Some(link) = links.table.get_mut(id) else { return };
+        link.mark_dirty(&mut links.agenda);
+        match link.session.handle_frame(frame, cx) {
+            Ok(None) => {}
+            Ok(Some(Arrival::Request(call, bytes))) => {
+                cx.now = cx.now.max(clock.coarse());
+                link.watch(&mut links.agenda, cx.now);
+                admission.take_in(call, link, cx.now, |payload| Ok(*payload = bytes));
+            }
+            Ok(Some(Arrival::Greeting(greeting))) => links.establish(id, greeting, self.facts),
+            Err(cause) => link.fail(cause, &mut links.agenda),
         }
     }
 }
@@ -63,36 +69,31 @@ impl Sink for Receiver<'_> {
     }
 
     fn frame(&mut self, conn: ConnId, frame: &[u8]) {
-        let Recipients { links, operations, admission, cx, clock, .. } = self.to;
-        let link = self.facts.link(conn).and_then(|id| links.table.get_mut(id));
-        let Some(link) = link.filter(|link| link.failure.is_none()) else { return };
-        match link.session.handle_frame(frame, cx) {
-            Ok(Received::Request(call)) => {
-                if !admission.has_requests() {
-                    // This thread may have been stopped since it last read the clock.
-                    cx.now = cx.now.max(clock.coarse());
-                }
-                link.watch(&mut links.agenda, cx.now);
-                let peer = link.peer.as_ref().expect("a session is established with its peer");
-                admission.take_in(call, peer, self.facts.loopback, cx);
+        let Parts { links, operations, admission, cx, clock, .. } = self.to;
+        let link = self.facts.link(conn).and_then(|id| links.table.occupant_mut(id.slot()));
+        let Some((_, link @ Link { failure: None, .. })) = link else {
+            return std::hint::cold_path();
+        };
+        if let Some((id, bytes)) = link.session.short_reply(frame) {
+            if link.session.has_unsent_calls() {
+                link.mark_dirty(&mut links.agenda);
             }
-            Ok(Received::Reply(id, bytes)) => {
-                operations.on_reply(id, bytes, cx);
-                if link.session.has_unsent_calls() {
-                    link.mark_dirty(&mut links.agenda);
-                }
+            operations.on_reply(id, cx, |payload| payload.fill(bytes));
+        } else if let Some((call, bytes)) = link.session.short_request(frame, cx) {
+            if !admission.has_requests() {
+                // This thread may have been stopped since it last read the clock.
+                cx.now = cx.now.max(clock.coarse());
             }
-            Ok(Received::Other) => link.mark_dirty(&mut links.agenda),
-            Ok(Received::Greeted(greeting)) => {
-                let id = link.id;
-                links.establish(id, greeting, self.facts);
-            }
-            Err(cause) => link.fail(cause, &mut links.agenda),
+            link.watch(&mut links.agenda, cx.now);
+            admission.take_in(call, link, cx.now, |payload| payload.fill(bytes));
+        } else {
+            let id = link.id;
+            self.on_any_frame(id, frame);
         }
     }
 
     fn place(&mut self, conn: ConnId, head: &[u8; PLACED_HEAD], len: usize) -> Option<&mut [u8]> {
-        let Recipients { links: Links { table, agenda, .. }, cx, .. } = self.to;
+        let Parts { links: Links { table, agenda, .. }, cx, .. } = self.to;
         let link = table.get_mut(self.facts.link(conn)?).filter(|link| link.failure.is_none())?;
         link.watch(agenda, cx.now);
         link.session.on_frame_begun(len).map_err(|cause| link.fail(cause, agenda)).ok()?;
@@ -105,7 +106,7 @@ impl Sink for Receiver<'_> {
     }
 
     fn completed(&mut self, op: OpId, result: Result<()>) {
-        let Recipients { links, cx, .. } = self.to;
+        let Parts { links, cx, .. } = self.to;
         if let Some(id) = cx.bulk.completed(op) {
             links.transfers(id.link, &mut cx.bulk, |transfers, bulk| {
                 transfers.completed(id, result, bulk)

@@ -1,15 +1,13 @@
 //! Finding operations by their deadline and by the call that they belong to.
 //!
-//! Most operations end long before either matters. So a new one is only noted in a list, and is filed
-//! in order if it is still there when the list fills up or its time may have come.
+//! Most operations end long before either matters. So only its slot in the table is noted, and
+//! whatever is in that slot is filed when the time of any operation may have come.
 
 use std::collections::BTreeSet;
 
 use petasos_bulk::OperationId;
 use petasos_na::provider::Time;
-
-/// The most operations that wait to be filed.
-const UNFILED: usize = 1024;
+use petasos_na::table::{Id, PAGE};
 
 /// What an operation is filed by.
 #[derive(Clone, Copy)]
@@ -21,8 +19,9 @@ pub(super) struct Filing {
 }
 
 pub(super) struct Timers {
-    /// Some have ended meanwhile.
-    pub unfiled: Vec<OperationId>,
+    /// The slots that may have an operation which is not filed, and whether each is among them.
+    noted: Vec<u32>,
+    is_noted: [bool; PAGE],
     by_deadline: BTreeSet<(Time, OperationId)>,
     by_parent: BTreeSet<(u64, Option<OperationId>)>,
     /// No deadline is earlier.
@@ -32,19 +31,36 @@ pub(super) struct Timers {
 impl Timers {
     pub fn new() -> Self {
         let (by_deadline, by_parent) = Default::default();
-        Self { unfiled: Vec::with_capacity(UNFILED), by_deadline, by_parent, due: Time::NEVER }
+        Self {
+            noted: Vec::new(),
+            is_noted: [false; PAGE],
+            by_deadline,
+            by_parent,
+            due: Time::NEVER,
+        }
     }
 
-    /// Notes a new operation, and returns whether the list is full.
     #[inline]
-    pub fn note(&mut self, id: OperationId, deadline: Time) -> bool {
-        self.due = self.due.min(deadline);
-        self.unfiled.push(id);
-        self.unfiled.len() == UNFILED
+    pub fn add(&mut self, id: OperationId, filing: &mut Filing) {
+        self.due = self.due.min(filing.deadline);
+        if self.is_noted.get(id.slot() as usize) != Some(&true) {
+            self.note(id, filing);
+        }
     }
 
-    pub fn is_half_full(&self) -> bool {
-        2 * self.unfiled.len() >= UNFILED
+    /// Beyond the first page it is filed at once, so that filing the rest never takes long.
+    #[cold]
+    fn note(&mut self, id: OperationId, filing: &mut Filing) {
+        match self.is_noted.get_mut(id.slot() as usize) {
+            Some(is_noted) => *is_noted = true,
+            None => return self.file(id, filing),
+        }
+        self.noted.push(id.slot());
+    }
+
+    /// A slot whose operation, if it has one, is to be filed now.
+    pub fn next_noted(&mut self) -> Option<u32> {
+        self.noted.pop().inspect(|slot| self.is_noted[*slot as usize] = false)
     }
 
     pub fn file(&mut self, id: OperationId, filing: &mut Filing) {
