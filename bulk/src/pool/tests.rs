@@ -64,7 +64,9 @@ impl Pool {
         assert_eq!((self.stock.available(), self.stock.waiters()), (self.stock.shape().0, 0));
         let ledger = self.stock.ledger().unwrap();
         assert_eq!((ledger.stand_ins, ledger.blocked, ledger.shares.in_use()), (0, (0, 0), 0));
-        assert!(ledger.accounts.is_empty() && ledger.hopeful.is_empty());
+        assert!(
+            ledger.accounts.is_empty() && ledger.hopeful.is_empty() && ledger.unbooked.is_none()
+        );
     }
 }
 

@@ -198,7 +198,7 @@ impl Node {
 
     /// Acts on its events. Returns whether there were any.
     pub fn settle(&mut self) -> bool {
-        let had_events = self.resources.has_events();
+        let had_events = self.resources.events_due() > 0;
         while let Some(event) = self.resources.next_event(&mut self.nic) {
             match event {
                 Event::Released(heir, memory) => {
@@ -236,7 +236,7 @@ impl Node {
             assert!(frame.len() <= MIN_FRAME);
             self.sent.push(take(&mut &frame[..]).unwrap());
         }
-        settled | starting | self.resources.has_events() | (self.wire.len() > before)
+        settled | starting | (self.resources.events_due() > 0) | (self.wire.len() > before)
     }
 
     pub fn receive(&mut self, mut frame: &[u8]) -> Result<()> {

@@ -16,7 +16,7 @@ fn messages_of_every_length_arrive_whole_both_ways() {
     for len in edges.into_iter().flat_map(|it| [it, it + 1]).chain([0, 1, LONG, most]) {
         let id = pair.client.call(len);
         pair.run();
-        assert!(pair.server.requests[0].payload[..] == message(len), "{len}");
+        assert_eq!(pair.server.received, len);
         pair.server.answer(0, len);
         pair.finish();
         assert!(pair.client.state(id) == State::Replied(message(len)), "{len}");
@@ -35,13 +35,16 @@ fn small_call_and_its_reply_leave_at_once_in_one_frame_each() {
 
 #[test]
 fn handler_gets_the_time_that_remains_up_to_its_own_limit() {
-    let (mut pair, now) = (Pair::new(), Time::ZERO + Duration::from_secs(1000));
-    pair.server.cx.now = now;
+    let mut pair = Pair::new();
     pair.client.call(0);
     pair.run();
-    pair.server.receive(&request(0, 1, 0, 0)).unwrap();
-    let remaining: Vec<_> = pair.server.requests.iter().map(|call| call.deadline - now).collect();
-    assert_eq!(remaining, [limits().timeout, limits().max_call_time]);
+    // The first request in a slot takes the long way, and later ones the short.
+    for slot in [2, 1] {
+        pair.server.receive(&request(0, slot, 0, 0)).unwrap();
+    }
+    let remaining: Vec<_> =
+        pair.server.requests.iter().map(|call| Duration::from_nanos(call.remaining)).collect();
+    assert_eq!(remaining, [limits().timeout, limits().max_call_time, limits().max_call_time]);
 }
 
 #[test]
@@ -178,6 +181,17 @@ fn full_wire_holds_everything_back_and_short_answers_then_pass_a_long_reply() {
 }
 
 #[test]
+fn short_call_that_finds_the_wire_full_is_kept_ahead_of_its_cancel() {
+    let mut pair = Pair::new();
+    pair.client.wire.room = 0;
+    let ids = [1, 2].map(|len| pair.client.call(len));
+    assert_eq!(ids.map(|id| pair.client.state(id)), [State::Sent(0), State::Queued]);
+    assert!(pair.client.abort(ids[0]) && pair.client.session.has_unsent());
+    pair.finish();
+    assert_eq!(pair.client.kinds(), [REQUEST, CANCEL, REQUEST]);
+}
+
+#[test]
 fn message_over_the_limit_fails_only_its_call() {
     let (mut pair, over) = (Pair::new(), limits().max_message() + 1);
     let ids = [over, 1, 1].map(|len| pair.client.call(len));
@@ -216,6 +230,10 @@ fn draining_server_takes_only_its_own_calls() {
         let mut pair = Pair::with(|pair| (pair.server.own, pair.server.cx.intake) = (own, intake));
         let id = pair.client.call(1);
         pair.finish();
+        // This one finds its slot made.
+        let again = pair.client.call(1);
+        pair.finish();
+        assert_eq!(pair.client.state(id), pair.client.state(again));
         let refused = State::Failed(ErrorKind::ShutDown, false);
         assert_eq!(pair.client.state(id), if taken { State::Replied(message(1)) } else { refused });
     }

@@ -12,7 +12,7 @@ use petasos_na::{ErrorKind, Payload, Result};
 use crate::limits::Limits;
 use crate::session::frames::{HELLO, REQUEST};
 use crate::session::{
-    Context, Event, Handshake, Identity, Inbound, Outbound, Received, Session, Wire,
+    Arrival, Context, Event, Handshake, Identity, Inbound, Outbound, Session, Wire,
 };
 
 /// A message of three frames, which counts against a link's bytes.
@@ -67,6 +67,8 @@ pub struct End {
     pub own: bool,
     /// The peer's calls that it has yet to answer.
     pub requests: VecDeque<Inbound>,
+    /// The length of the last one.
+    pub received: usize,
     /// The serial numbers of those that were cancelled.
     pub cancelled: Vec<u64>,
     /// Why the peer dropped its one-way calls.
@@ -82,7 +84,7 @@ impl End {
         let (requests, cancelled, dropped, calls, own) = Default::default();
         let wire = Queue { frames: VecDeque::new(), room: usize::MAX, log: Vec::new() };
         let (session, cx) = (Session::new(0), Context::new(limits, bulk));
-        Self { session, cx, wire, own, requests, cancelled, dropped, calls }
+        Self { session, cx, wire, own, requests, received: 0, cancelled, dropped, calls }
     }
 
     /// Says that its connection is up.
@@ -95,12 +97,13 @@ impl End {
 
     fn start(&mut self, len: usize, depth: u8, one_way: bool) -> OperationId {
         let id = self.calls.insert(State::Queued);
-        let (call, mut payload) =
-            (Outbound { id, deadline: None, one_way, depth }, message(len).into());
-        if let Some(slot) = self.session.call(&call, &mut payload, &mut self.wire, &mut self.cx) {
-            self.update(id, State::Sent(slot));
+        let call = Outbound { id, deadline: None, one_way, depth };
+        if self.session.can_call_at_once(len) {
+            let slot = self.session.call_at_once(&call, &message(len), &mut self.wire, &self.cx);
+            self.update(id, if one_way { State::Left } else { State::Sent(slot) });
+        } else {
+            self.session.call(call, message(len).into());
         }
-        self.settle();
         id
     }
 
@@ -169,16 +172,26 @@ impl End {
     }
 
     pub fn receive(&mut self, frame: &[u8]) -> Result<(), ErrorKind> {
-        match self.session.handle_frame(frame, &mut self.cx).map_err(|error| error.kind())? {
-            Received::Request(call) => self.requests.push_back(call),
-            Received::Reply(id, bytes) => self.update(id, State::Replied(bytes.to_vec())),
-            Received::Greeted(greeting) => {
+        if let Some((id, bytes)) = self.session.short_reply(frame) {
+            return Ok(self.update(id, State::Replied(bytes.to_vec())));
+        }
+        let arrival = match self.session.short_request(frame, &mut self.cx) {
+            Some((call, bytes)) => Some(Arrival::Request(call, Payload::from_slice(bytes))),
+            None => self.session.handle_frame(frame, &mut self.cx).map_err(|error| error.kind())?,
+        };
+        match arrival {
+            Some(Arrival::Request(call, bytes)) => {
+                assert!(bytes[..] == message(bytes.len()));
+                self.received = bytes.len();
+                self.requests.push_back(call);
+            }
+            Some(Arrival::Greeting(greeting)) => {
                 let (link, conn) = (Table::<LinkId, ()>::default().insert(()), ConnId(0));
                 let path =
                     Path { link, endpoint: 0, conn, direct: None, incarnation: 0, lists: false };
                 self.session.establish(&greeting, self.own, path);
             }
-            Received::Other => {}
+            None => {}
         }
         Ok(self.settle())
     }

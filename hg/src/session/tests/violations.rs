@@ -36,7 +36,8 @@ fn short_unknown_and_unprompted_frames_end_the_link() {
 #[test]
 fn request_out_of_turn_or_beyond_the_credits_ends_the_link() {
     let (most, whole) = (limits().max_message(), |slot, len| request(0, slot, len, len));
-    let cases: [&[_]; 9] = [
+    let cases: [&[_]; 10] = [
+        &[whole(1, 1), request(0, 0, 2, 1), whole(0, 1)],
         &[whole(0, 1), whole(0, 1)],
         &[whole(2 + u16::from(MAX_DEPTH), 1)],
         &[request(0, 0, 1, 2)],
@@ -80,6 +81,7 @@ fn reply_out_of_turn_or_over_the_limit_ends_the_link() {
     for frames in cases {
         let Pair { mut client, .. } = Pair::new();
         [1, LONG].into_iter().for_each(|len| _ = client.call(len));
+        client.open_wire(1);
         assert_violation(client, frames);
     }
 }
