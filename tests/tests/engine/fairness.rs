@@ -66,3 +66,26 @@ fn handlers_can_call_their_engine_while_calls_to_it_hold_every_credit() {
         assert_eq!(calls.map(|call| call.wait().unwrap()), [len; 10]);
     }
 }
+
+#[test]
+fn slow_handlers_in_the_progress_loop_let_another_client_in_between() {
+    const GRIND: Rpc<(), ()> = Rpc::new("grind");
+    let rig = Rig::new("sim://", Mode::Manual);
+    let [server, greedy, modest] = [(); 3].map(|()| rig.listening().build().unwrap());
+    server.register(GRIND, async |_, ()| Ok(std::thread::sleep(Duration::from_millis(3)))).unwrap();
+    let ground = || server.stats().rpcs[0].calls;
+    let call = |client: &Engine| client.peer(server.addr()).unwrap().call(GRIND, &()).start();
+    let run_until = |condition: &dyn Fn() -> bool| {
+        while !condition() {
+            [&greedy, &modest, &server].map(|engine| engine.progress(Duration::ZERO).unwrap());
+        }
+    };
+    let _first = [&greedy, &modest].map(call);
+    run_until(&|| ground() == 2);
+
+    let _flood = [&greedy; 200].map(call);
+    run_until(&|| ground() > 2);
+    let single = call(&modest);
+    run_until(&|| single.is_finished());
+    assert!(ground() < 20, "it waited for {} calls", ground());
+}

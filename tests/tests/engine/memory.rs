@@ -37,3 +37,16 @@ fn scope_ends_though_a_live_peer_never_gives_its_loan_back() {
     let error = pull.unwrap().wait().unwrap_err();
     assert!(error.to_string().contains("did not let go"), "{error}");
 }
+
+#[test]
+fn pool_that_was_waited_for_is_freed_when_it_is_dropped() {
+    let sim = Sim::new(1);
+    let [owner, reader] = [(); 2].map(|()| sim.engine().listen("sim://").build().unwrap());
+    let (pool, source) = (reader.pool(1, 4096).unwrap(), owner.expose_read([7; 4096]).unwrap());
+    let peer = reader.peer(owner.addr()).unwrap();
+    let held = peer.pull(&source.handle(), pool.try_get().unwrap()).wait().unwrap();
+    pool.get().timeout(Duration::from_secs(1)).wait().unwrap_err();
+    drop((source, held, pool));
+    sim.sleep(Duration::from_secs(1)).unwrap();
+    assert_eq!(sim.audit().registrations, 0);
+}

@@ -3,6 +3,7 @@
 mod forks;
 mod old_kernel;
 mod signals;
+mod threads;
 
 use std::process::Command;
 

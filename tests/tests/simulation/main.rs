@@ -1,6 +1,13 @@
 //! The engine on a simulated network: single faults, and seeded runs that mix them all.
 
+mod crowd;
 mod daemon;
+mod deadlocks;
+mod errors;
 mod faults;
+mod isolation;
 mod limits;
+mod overload;
+mod ranges;
 mod seeded;
+mod service;

@@ -60,7 +60,7 @@ impl Run {
         let checksum = seed.is_multiple_of(3);
         let start = |host| Daemon::start(&sim, host, checksum, &ledger).unwrap();
         Self {
-            random: TestRng::from_seed(RngAlgorithm::ChaCha, &seed.to_le_bytes().repeat(4)),
+            random: random(seed),
             daemons: (0..HOSTS).map(start).collect(),
             sim,
             fabric,
@@ -265,8 +265,12 @@ impl Run {
     }
 }
 
-fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("PETASOS_SEEDS") else { return SEEDS };
+pub fn random(seed: u64) -> TestRng {
+    TestRng::from_seed(RngAlgorithm::ChaCha, &seed.to_le_bytes().repeat(4))
+}
+
+fn seeds(default: Range<u64>) -> Range<u64> {
+    let Ok(text) = std::env::var("PETASOS_SEEDS") else { return default };
     let number = |text: &str| text.parse::<u64>().expect("PETASOS_SEEDS must be N or FIRST..END");
     match text.split_once("..") {
         Some((first, end)) => number(first)..number(end),
@@ -274,15 +278,19 @@ fn seeds() -> Range<u64> {
     }
 }
 
-#[test]
-fn every_operation_ends_once_and_nothing_is_left_or_corrupted() {
-    for seed in seeds() {
+pub fn for_each_seed(default: Range<u64>, run: fn(u64)) {
+    for seed in seeds(default) {
         // The watchdog names the thread of a run that hangs.
-        let run = move || with_watchdog(|| drop(Run::new(seed).run()));
+        let run = move || with_watchdog(|| run(seed));
         let thread = thread::Builder::new().name(format!("seed {seed}")).spawn(run);
         let passed = thread.unwrap().join().is_ok();
         assert!(passed, "seed {seed} failed; run it alone with PETASOS_SEEDS={seed}");
     }
+}
+
+#[test]
+fn every_operation_ends_once_and_nothing_is_left_or_corrupted() {
+    for_each_seed(SEEDS, |seed| drop(Run::new(seed).run()));
 }
 
 #[test]
