@@ -1,9 +1,10 @@
 //! Buffers of one size, allocated and registered once, and who gets the next one.
 //!
 //! Waiters are served by [`Shares`]. Beyond its own buffers a pool lends stand-ins from the heap, in
-//! two cases: for the buffers of a stalled tenant, and when every holder waits for one more.
+//! three cases: for the buffers of a stalled tenant, when every holder waits for one more, and to a
+//! nested call that the holders may be waiting for.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -36,6 +37,8 @@ pub struct Claim {
     pub tenant: Tenant,
     /// The work that will hold it, if that is known. Older work has lower numbers.
     pub holder: Option<u64>,
+    /// How many calls that work is nested in.
+    pub depth: u8,
     /// What it is for.
     pub need: Need,
 }
@@ -76,11 +79,14 @@ struct Ledger {
     blocked: (usize, usize),
     /// The waiters that a deadlock may earn a stand-in, by holder and then by age.
     hopeful: BTreeMap<(u64, u64), Claim>,
+    /// The accounts of nested work, by depth and tenant.
+    nested: BTreeSet<(u8, Tenant, u64)>,
 }
 
 #[derive(Clone, Copy, Default)]
 struct Account {
     tenant: Tenant,
+    depth: u8,
     held: usize,
     waits: usize,
 }
@@ -98,6 +104,13 @@ enum Bytes {
     StandIn(Box<[u8]>),
 }
 
+impl Account {
+    fn of(&mut self, claim: Claim) -> &mut Self {
+        (self.tenant, self.depth) = (claim.tenant, claim.depth);
+        self
+    }
+}
+
 impl Ledger {
     fn account(&mut self, holder: Option<u64>, change: impl FnOnce(&mut Account)) {
         let Some(holder) = holder else { return };
@@ -110,7 +123,13 @@ impl Ledger {
         change(entry.get_mut());
         let after = blocked(entry.get());
         self.blocked = (self.blocked.0 + after.0 - before.0, self.blocked.1 + after.1 - before.1);
-        if entry.get().held + entry.get().waits == 0 {
+        let Account { tenant, depth, held, waits } = *entry.get();
+        if depth > 0 && held + waits > 0 {
+            self.nested.insert((depth, tenant, holder));
+        } else if depth > 0 {
+            self.nested.remove(&(depth, tenant, holder));
+        }
+        if held + waits == 0 {
             entry.remove();
         }
     }
@@ -134,6 +153,18 @@ impl Ledger {
         })?;
         self.shares.withdraw((claim.tenant, age)).inspect(|_| self.shares.overdraw())
     }
+
+    /// Takes a share beyond the pool's for the oldest work of some tenant and some depth from
+    /// `shallowest` on.
+    fn use_reserve(&mut self, shallowest: u8) -> Option<(OperationId, Claim)> {
+        let from = |depth: u8, tenant: Tenant| self.nested.range((depth, tenant, 0)..).next();
+        let heads = std::iter::successors(from(shallowest, 0), |it| from(it.0, it.1 + 1));
+        let (&(_, age), claim) =
+            heads.filter(|(.., holder)| self.accounts[holder].held < OVERDRAFT).find_map(
+                |&(.., holder)| self.hopeful.range((holder, 0)..=(holder, u64::MAX)).next(),
+            )?;
+        self.shares.withdraw((claim.tenant, age)).inspect(|_| self.shares.overdraw())
+    }
 }
 
 impl Stock {
@@ -153,6 +184,7 @@ impl Stock {
             accounts: BTreeMap::new(),
             blocked: (0, 0),
             hopeful: BTreeMap::new(),
+            nested: BTreeSet::new(),
         });
         let (max_stand_ins, birthplace) = ((spare as usize / size).max(1), Birthplace::here());
         Ok(Self(Arc::new(Shared { arena, count, size, max_stand_ins, birthplace, host, ledger })))
@@ -197,7 +229,7 @@ impl Stock {
     pub fn wait(&self, operation: OperationId, claim: Claim) {
         let Some(mut ledger) = self.ledger() else { return };
         ledger.shares.wait((claim.tenant, operation.generation()), (operation, claim));
-        ledger.account(claim.holder, |account| account.waits += 1);
+        ledger.account(claim.holder, |account| account.of(claim).waits += 1);
         if let Some(holder) = claim.holder.filter(|_| claim.need != Need::FurtherChunk) {
             ledger.hopeful.insert((holder, operation.generation()), claim);
         }
@@ -212,15 +244,16 @@ impl Stock {
         }
     }
 
-    /// The next waiter that can have a buffer, with that buffer.
-    pub fn serve(&self) -> Option<(OperationId, Result<PoolBuf>)> {
+    /// The next waiter that can have a buffer, with that buffer. Holders may be waiting for work that is
+    /// at least as deep as `shallowest`.
+    pub fn serve(&self, shallowest: u8) -> Option<(OperationId, Result<PoolBuf>)> {
         let mut ledger = self.ledger()?;
         let exhausted = ledger.free.is_empty() && ledger.touched == self.0.count;
         if exhausted && ledger.stand_ins >= self.0.max_stand_ins {
             return None;
         }
-        let (operation, claim) =
-            ledger.shares.serve().or_else(|| ledger.break_deadlock(self.0.count))?;
+        let next = ledger.shares.serve().or_else(|| ledger.break_deadlock(self.0.count));
+        let (operation, claim) = next.or_else(|| ledger.use_reserve(shallowest))?;
         ledger.end_wait(operation, claim);
         Some((operation, self.lend(&mut ledger, claim)))
     }
@@ -255,7 +288,7 @@ impl Stock {
                 Bytes::StandIn(bytes.into())
             }
         };
-        ledger.account(claim.holder, |it| (it.tenant, it.held) = (claim.tenant, it.held + 1));
+        ledger.account(claim.holder, |account| account.of(claim).held += 1);
         Ok(PoolBuf { stock: self.clone(), bytes, len: size, holder: claim.holder })
     }
 }

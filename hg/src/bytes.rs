@@ -9,6 +9,8 @@ use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
 use serde::{Serialize, Serializer};
 use smallvec::SmallVec;
 
+use crate::codec;
+
 const INLINE: usize = 32;
 
 /// Bytes that are encoded with one copy. Serde takes a `Vec<u8>` element by element instead; the
@@ -132,7 +134,7 @@ impl<'de> Visitor<'de> for BytesVisitor {
 
     #[inline]
     fn visit_bytes<E: de::Error>(self, bytes: &[u8]) -> Result<Bytes, E> {
-        Ok(bytes.into())
+        if bytes.len() <= INLINE { Ok(bytes.into()) } else { codec::owned(bytes).map(Bytes::from) }
     }
 
     // Formats such as JSON write bytes as a list.

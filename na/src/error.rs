@@ -199,6 +199,14 @@ pub fn out_of_memory(len: usize) -> Error {
     Error::new(ErrorKind::Exhausted, text)
 }
 
+/// Fails unless `len` bytes could be allocated now. It is for code that would abort otherwise.
+pub fn check_room(len: usize) -> Result<()> {
+    let mut trial = Vec::<u8>::new();
+    trial.try_reserve_exact(len).map_err(|_| out_of_memory(len))?;
+    // The compiler takes an allocation that nothing uses to have succeeded.
+    Ok(drop(std::hint::black_box(trial)))
+}
+
 impl PartialEq for Error {
     fn eq(&self, other: &Self) -> bool {
         (self.kind(), self.vendor_code()) == (other.kind(), other.vendor_code())

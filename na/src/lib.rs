@@ -39,7 +39,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use units::parse_size;
 #[cfg(feature = "unstable-provider")]
 pub use {
-    error::{as_handler_error, out_of_memory},
+    error::{as_handler_error, check_room, out_of_memory},
     payload::Payload,
     units::{Size, duration, size},
     unwind::catch,

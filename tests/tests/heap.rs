@@ -10,8 +10,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 const MIB: usize = 1 << 20;
-/// Smaller allocations never fail: no user or peer has chosen their size.
-const LARGE: usize = MIB;
+/// Smaller allocations never fail. Serde reserves 1 MiB for a list, which a hash table rounds up.
+const LARGE: usize = 5 * MIB / 2;
 
 thread_local! {
     /// What this thread has allocated and not freed, and the most that a large allocation may make that.
@@ -53,7 +53,7 @@ fn pair() -> (Sim, Engine, Engine) {
 /// Tries `work` with more and more room, so that each of its large allocations fails in turn.
 #[track_caller]
 fn fails_cleanly_until_it_fits(mut work: impl FnMut() -> Result<()>) {
-    for room in 0.. {
+    for room in (0..).step_by(2) {
         petasos_na::Payload::release_kept();
         CAP.set(HELD.get() + room * MIB as isize);
         let result = work();
@@ -77,7 +77,7 @@ fn echo<T: Serialize + DeserializeOwned + PartialEq + Send + 'static>(value: T) 
 fn large_allocations_fail_with_an_error_and_bursts_leave_nothing_behind() {
     echo(Bytes::from(vec![1; 3 * MIB]));
     echo("x".repeat(3 * MIB));
-    echo(vec![[1u128; 2]; 70_000]);
+    echo(vec![[1u128; 2]; 90_000]);
     // These are many times larger than their encoding.
     echo(vec![None::<[u128; 32]>; 5000]);
     echo((0..3000u16).map(|key| (key, None::<[u128; 32]>)).collect::<HashMap<_, _>>());
@@ -88,20 +88,22 @@ fn large_allocations_fail_with_an_error_and_bursts_leave_nothing_behind() {
 fn lists_of_words_and_ranges() {
     let (_sim, server, client) = pair();
     fails_cleanly_until_it_fits(|| {
-        let words = server.expose_atomics(std::iter::repeat_n(0u64, MIB / 4))?;
+        let words = server.expose_atomics(std::iter::repeat_n(0u64, MIB / 2))?;
         words.reclaim().wait().map(drop)
     });
     let (peer, source) = (client.peer(server.addr()).unwrap(), server.expose_read([0]).unwrap());
     fails_cleanly_until_it_fits(|| {
-        let ranges = (0..60_000).map(|offset| (0..1, offset));
-        peer.pull(&source.handle(), vec![0; 60_000]).ranges(ranges).wait().map(drop)
+        let ranges = (0..120_000).map(|offset| (0..1, offset));
+        peer.pull(&source.handle(), vec![0; 120_000]).ranges(ranges).wait().map(drop)
     });
 }
 
 fn burst_leaves_nothing_behind() {
     const NAP: Rpc<(), ()> = Rpc::new("heap.nap");
     let (sim, server, client) = pair();
-    server.register(NAP, async |call, ()| call.engine().sleep(Duration::from_millis(1)).await).unwrap();
+    server
+        .register(NAP, async |call, ()| call.engine().sleep(Duration::from_millis(1)).await)
+        .unwrap();
     let peer = client.peer(server.addr()).unwrap();
     let burst = |count| {
         let calls: Vec<_> = (0..count).map(|_| peer.call(NAP, &()).start()).collect();

@@ -267,6 +267,11 @@ impl Transfers {
         self.machines.requester.is_busy() || self.machines.owner.is_busy()
     }
 
+    /// Our transfers and atomics that have not ended.
+    pub fn operations(&self) -> impl Iterator<Item = OperationId> {
+        self.machines.requester.operations()
+    }
+
     /// Whether we have transfers, and no fragment of theirs has ended since this was last asked.
     pub fn is_held_up(&mut self) -> bool {
         !self.machines.requester.take_progress() && self.machines.requester.is_busy()

@@ -58,6 +58,10 @@ impl Requester {
         !self.transfers.is_empty() || !self.open.is_empty()
     }
 
+    pub fn operations(&self) -> impl Iterator<Item = OperationId> {
+        self.transfers.keys().copied()
+    }
+
     pub fn take_progress(&mut self) -> bool {
         std::mem::take(&mut self.progressed)
     }

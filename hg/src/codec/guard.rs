@@ -1,11 +1,13 @@
 //! A wrapper around every part of a serde deserializer, which bounds what hostile bytes can cost.
 //!
 //! It limits nesting, and the memory of lists and maps. And it has strings and bytes borrowed from
-//! the input, so that their lengths are checked before anything is allocated.
+//! the input, so that their lengths are checked before anything is allocated. Serde's own types abort
+//! if memory runs out, so before a large one is made it checks that there is room.
 
 use std::cell::Cell;
 use std::fmt;
 
+use petasos_na::{check_room, copy};
 use serde::de::{
     DeserializeSeed, Deserializer, EnumAccess, Error, MapAccess, SeqAccess, VariantAccess, Visitor,
 };
@@ -16,6 +18,26 @@ const BASE_MEMORY: usize = 64 << 20;
 const EXPANSION: usize = 32;
 /// What an element is charged at least, so that empty ones cannot go on for ever.
 const MIN_CHARGE: usize = 16;
+/// Room is checked for values of this size and more.
+const LARGE: usize = 64 << 10;
+/// A list that doubles as it grows may take three times its size meanwhile, and a hash table more.
+const GROWTH: usize = 4;
+
+/// An error's text is all that serde passes on.
+pub(super) const NO_MEMORY: &str = "the process is out of memory";
+
+/// A copy of bytes that are being decoded.
+pub(crate) fn owned<E: Error>(bytes: &[u8]) -> Result<Vec<u8>, E> {
+    let mut owned = Vec::new();
+    owned.try_reserve_exact(bytes.len()).map_err(|_| E::custom(NO_MEMORY))?;
+    copy::append(&mut owned, bytes);
+    Ok(owned)
+}
+
+#[inline]
+fn make_room<E: Error>(len: usize) -> Result<(), E> {
+    if len >= LARGE && check_room(len).is_err() { Err(E::custom(NO_MEMORY)) } else { Ok(()) }
+}
 
 pub(super) struct Budget {
     input: usize,
@@ -43,12 +65,14 @@ struct Level<'a> {
     depth: u16,
     /// Whether the input, not the type, says how many elements there are.
     open_ended: bool,
+    /// How many it says, until room has been checked for them.
+    unchecked: usize,
 }
 
 impl<'a, T> Guarded<'a, T> {
     #[inline]
     pub fn new(inner: T, budget: &'a Budget) -> Self {
-        Self { inner, level: Level { budget, depth: 0, open_ended: false } }
+        Self { inner, level: Level { budget, depth: 0, open_ended: false, unchecked: 0 } }
     }
 }
 
@@ -77,6 +101,22 @@ impl<'a> Level<'a> {
         Ok(())
     }
 
+    /// The level of a list or a map that claims this many elements.
+    #[inline]
+    fn expecting(self, claimed: Option<usize>) -> Self {
+        Self { unchecked: self.hint(claimed).filter(|_| self.open_ended).unwrap_or(0), ..self }
+    }
+
+    /// At the first element, checks that there is room for all, of `size` bytes each.
+    #[inline]
+    fn check<E: Error>(&mut self, size: usize) -> Result<(), E> {
+        if self.unchecked == 0 {
+            return Ok(());
+        }
+        let len = std::mem::take(&mut self.unchecked).saturating_mul(size);
+        make_room(len.min(self.budget.memory.get()).saturating_mul(GROWTH))
+    }
+
     /// Types reserve room by this, and some of them trust it.
     #[inline]
     fn hint(self, claimed: Option<usize>) -> Option<usize> {
@@ -95,15 +135,12 @@ impl<'de, T: DeserializeSeed<'de>> DeserializeSeed<'de> for Guarded<'_, T> {
 }
 
 macro_rules! leaves {
-    ($($method:ident $(as $inner:ident)?),*) => {$(
+    ($($method:ident),*) => {$(
         #[inline]
         fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, T::Error> {
-            leaves!(@call self, visitor, $($inner)? $method)
+            self.inner.$method(visitor)
         }
     )*};
-    (@call $self:ident, $visitor:ident, $method:ident $($replaced:ident)?) => {
-        $self.inner.$method($visitor)
-    };
 }
 
 macro_rules! branches {
@@ -124,8 +161,7 @@ impl<'de, T: Deserializer<'de>> Deserializer<'de> for Guarded<'_, T> {
         deserialize_bool, deserialize_char, deserialize_unit, deserialize_f32, deserialize_f64,
         deserialize_i8, deserialize_i16, deserialize_i32, deserialize_i64, deserialize_i128,
         deserialize_u8, deserialize_u16, deserialize_u32, deserialize_u64, deserialize_u128,
-        deserialize_str, deserialize_string as deserialize_str,
-        deserialize_bytes, deserialize_byte_buf as deserialize_bytes,
+        deserialize_str, deserialize_bytes,
         // The format does not describe itself, so these three are errors.
         deserialize_any, deserialize_identifier, deserialize_ignored_any
     }
@@ -139,6 +175,16 @@ impl<'de, T: Deserializer<'de>> Deserializer<'de> for Guarded<'_, T> {
         deserialize_tuple_struct(name: &'static str, len: usize) false;
         deserialize_struct(name: &'static str, fields: Names) false;
         deserialize_enum(name: &'static str, variants: Names) false;
+    }
+
+    #[inline]
+    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, T::Error> {
+        self.inner.deserialize_str(self.level.guard(visitor))
+    }
+
+    #[inline]
+    fn deserialize_byte_buf<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, T::Error> {
+        self.inner.deserialize_bytes(self.level.guard(visitor))
     }
 
     fn deserialize_unit_struct<V: Visitor<'de>>(
@@ -162,6 +208,16 @@ impl<'de, T: Visitor<'de>> Visitor<'de> for Guarded<'_, T> {
     }
 
     #[inline]
+    fn visit_borrowed_str<E: Error>(self, text: &'de str) -> Result<T::Value, E> {
+        make_room(text.len()).and_then(|()| self.inner.visit_borrowed_str(text))
+    }
+
+    #[inline]
+    fn visit_borrowed_bytes<E: Error>(self, bytes: &'de [u8]) -> Result<T::Value, E> {
+        make_room(bytes.len()).and_then(|()| self.inner.visit_borrowed_bytes(bytes))
+    }
+
+    #[inline]
     fn visit_none<E: Error>(self) -> Result<T::Value, E> {
         self.inner.visit_none()
     }
@@ -178,12 +234,12 @@ impl<'de, T: Visitor<'de>> Visitor<'de> for Guarded<'_, T> {
 
     #[inline]
     fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<T::Value, A::Error> {
-        self.inner.visit_seq(self.level.guard(list))
+        self.inner.visit_seq(self.level.expecting(list.size_hint()).guard(list))
     }
 
     #[inline]
     fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<T::Value, A::Error> {
-        self.inner.visit_map(self.level.guard(map))
+        self.inner.visit_map(self.level.expecting(map.size_hint()).guard(map))
     }
 
     #[inline]
@@ -200,6 +256,7 @@ impl<'de, T: SeqAccess<'de>> SeqAccess<'de> for Guarded<'_, T> {
         &mut self,
         seed: S,
     ) -> Result<Option<S::Value>, T::Error> {
+        self.level.check(size_of::<S::Value>())?;
         let element = self.inner.next_element_seed(self.level.guard(seed))?;
         element.iter().try_for_each(|_| self.level.charge::<S::Value, _>())?;
         Ok(element)
@@ -224,6 +281,7 @@ impl<'de, T: MapAccess<'de>> MapAccess<'de> for Guarded<'_, T> {
     }
 
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, T::Error> {
+        self.level.check(size_of::<S::Value>() + MIN_CHARGE)?;
         self.level.charge::<S::Value, _>()?;
         self.inner.next_value_seed(self.level.guard(seed))
     }

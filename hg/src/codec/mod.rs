@@ -14,7 +14,8 @@ use petasos_na::{Error, ErrorKind, Payload, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use self::guard::{Budget, Guarded};
+pub(crate) use self::guard::owned;
+use self::guard::{Budget, Guarded, NO_MEMORY};
 
 const FORMAT: Configuration<LittleEndian, Fixint> = bincode::config::legacy();
 
@@ -33,9 +34,7 @@ pub(crate) fn encode<T: Serialize>(value: &T, payload: &mut Payload) -> Result<(
     bincode::serde::encode_into_writer(value, Append(payload), FORMAT).map_err(
         |error| match error {
             EncodeError::Serde(_) => not_positional(),
-            EncodeError::UnexpectedEnd => {
-                Error::new(ErrorKind::Exhausted, "the process is out of memory")
-            }
+            EncodeError::UnexpectedEnd => Error::new(ErrorKind::Exhausted, NO_MEMORY),
             error => Error::new(ErrorKind::Encoding, error),
         },
     )
@@ -65,6 +64,9 @@ fn not_positional() -> Error {
 
 #[cold]
 fn mismatch(reason: &str) -> Error {
+    if reason == NO_MEMORY {
+        return Error::new(ErrorKind::Exhausted, NO_MEMORY);
+    }
     let reason = printable(reason.as_bytes());
     Error::new(
         ErrorKind::Encoding,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use petasos_bulk::memory::{AtomicOp, Memory, Word};
 use petasos_bulk::protocol::Permission;
 use petasos_bulk::{Access, RemoteAtomics, Typed};
-use petasos_na::{Error, Result, out_of_memory};
+use petasos_na::{Error, Result, check_room};
 
 use super::Route;
 use super::expose::Exposed;
@@ -36,11 +36,8 @@ pub struct RemoteWord<W> {
 impl<W: Word> ExposedAtomics<W> {
     pub(crate) fn new(anchor: &Arc<Anchor>, initial: impl IntoIterator<Item = W>) -> Result<Self> {
         let initial = initial.into_iter();
-        // An `Arc` cannot be made fallibly, so this first asks whether there is room for one.
-        let len = initial.size_hint().0;
-        Vec::<W>::new()
-            .try_reserve_exact(len)
-            .map_err(|_| out_of_memory(len.saturating_mul(size_of::<W>())))?;
+        // An `Arc` cannot be made fallibly, so this first asks whether there is room for one, counts and all.
+        check_room(initial.size_hint().0.saturating_add(4).saturating_mul(size_of::<W>()))?;
         let words: Arc<[_]> = initial.map(W::Atomic::from).collect();
         let exposed =
             Exposed::new(anchor, Memory::words(W::words(words.clone())), Permission::Atomic)?;

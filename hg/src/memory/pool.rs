@@ -17,7 +17,8 @@ use crate::reactor::{Anchor, context};
 /// read all of it: use a pool for each group of peers that must not see each other's data.
 ///
 /// When it is empty, the peers whose calls wait take turns. It lends stand-ins from the heap for the
-/// buffers of a peer that has stalled, and when every call that has a buffer waits for another.
+/// buffers of a peer that has stalled, when every call that has a buffer waits for another, and to a
+/// nested call that those may be waiting for.
 #[derive(Clone)]
 pub struct Pool {
     anchor: Arc<Anchor>,

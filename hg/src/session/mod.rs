@@ -324,6 +324,11 @@ impl Session {
         self.caller.is_held_up() | self.transfers.is_held_up()
     }
 
+    /// Our transfers and atomics that have not ended.
+    pub fn accesses(&self) -> impl Iterator<Item = OperationId> {
+        self.transfers.operations()
+    }
+
     /// Whether any work is outstanding, in either direction.
     pub fn is_busy(&self) -> bool {
         self.caller.is_busy() || self.callee.is_busy() || self.transfers.is_busy() || self.is_full()

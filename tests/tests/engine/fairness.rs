@@ -77,7 +77,9 @@ fn slow_handlers_in_the_progress_loop_let_another_client_in_between() {
     let call = |client: &Engine| client.peer(server.addr()).unwrap().call(GRIND, &()).start();
     let run_until = |condition: &dyn Fn() -> bool| {
         while !condition() {
-            [&greedy, &modest, &server].map(|engine| engine.progress(Duration::ZERO).unwrap());
+            for engine in [&greedy, &modest, &server] {
+                engine.progress(Duration::ZERO).unwrap();
+            }
         }
     };
     let _first = [&greedy, &modest].map(call);

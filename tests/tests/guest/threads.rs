@@ -62,7 +62,9 @@ fn drop_leaves_a_handler_that_does_not_end() {
     alone(|| {
         let engine = Engine::builder().configure(|it| it.limits.linger = Duration::ZERO);
         let engine = engine.build().unwrap();
-        engine.register_blocking(WORK, |_, ()| Ok((0..2).for_each(|_| _ = MEETING.wait()))).unwrap();
+        engine
+            .register_blocking(WORK, |_, ()| Ok((0..2).for_each(|_| _ = MEETING.wait())))
+            .unwrap();
         let _call = engine.local_peer().unwrap().call(WORK, &()).start();
         MEETING.wait();
         let during = running_threads();

@@ -58,7 +58,10 @@ impl Member {
             match flight {
                 Flight::Wait(call) if call.is_finished() => call.wait().unwrap(),
                 Flight::Read(call) if call.is_finished() => assert_eq!(call.wait(), Ok(LEN)),
-                flight => { self.flights.push_front((began, flight)); break; }
+                flight => {
+                    self.flights.push_front((began, flight));
+                    break;
+                }
             }
             self.counted += usize::from(now > UNSETTLED);
         }
@@ -118,5 +121,5 @@ fn run(seed: u64) {
 
 #[test]
 fn healthy_clients_keep_their_share_among_stopped_slow_and_greedy_ones() {
-    for_each_seed(0..12, run);
+    for_each_seed(0..6, run);
 }

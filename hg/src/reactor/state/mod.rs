@@ -517,7 +517,7 @@ impl State {
             Stage::Call { reply: Reply { name, link, .. }, manner, .. } => {
                 self.call_error(name, Some(link), manner != Manner::TwoWay, cause, may_have_run)
             }
-            Stage::Access(summary, link) => {
+            Stage::Access(summary, link, _) => {
                 let error =
                     cause.context(format_args!("{summary} {} failed", self.parts.links.name(link)));
                 if let Summary::Atomic = summary { error.with_fate(may_have_run) } else { error }
@@ -578,7 +578,7 @@ impl State {
                     may_have_run,
                 ))
             }
-            Stage::Access(summary, link) => {
+            Stage::Access(summary, link, _) => {
                 let begun = links
                     .transfers(link, &mut cx.bulk, |transfers, bulk| transfers.abort(id, bulk));
                 let error = cause.context(format_args!("{summary} {} failed", links.name(link)));
@@ -657,7 +657,7 @@ impl State {
 
     /// Hands a pool's free buffers to the operations that wait for them.
     pub fn serve_pool(&mut self, stock: &Stock) {
-        while let Some((id, buffer)) = stock.serve() {
+        while let Some((id, buffer)) = stock.serve(self.parts.operations.shallowest_nested()) {
             self.finish(id, buffer.map(Outcome::Buffer));
         }
     }

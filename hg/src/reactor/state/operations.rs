@@ -47,7 +47,8 @@ pub(super) enum Stage {
         slot: Option<u16>,
         manner: Manner,
     },
-    Access(Summary, LinkId),
+    /// With the peer whose call it is part of.
+    Access(Summary, LinkId, Option<Tenant>),
     Reclaim(RegionId),
     Buffer(Stock, Tenant),
     Sleep(Time),

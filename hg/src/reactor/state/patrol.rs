@@ -2,7 +2,8 @@
 //!
 //! A handler that waits for its caller, to move its memory or to answer a call, holds on to its place,
 //! its worker and its buffers. While anything waits for one of those, a patrol looks at such callers.
-//! One that it finds stalled goes last, and the others get stand-ins for what it holds.
+//! One that it finds stalled goes last, and the others get stand-ins for what it holds. So it is with a
+//! caller whose handles lead to a third engine that has stalled.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use petasos_na::log;
 use petasos_na::provider::Time;
 use petasos_na::table::Id;
 
+use super::operations::Stage;
 use super::receiver::Recipients;
 
 const INTERVAL: Duration = Duration::from_millis(100);
@@ -40,11 +42,13 @@ impl Patrol {
 
     /// Says who has stalled to all that is shared. It returns the pools, which may now be able to
     /// serve some waiters, and which must be dropped outside the lock.
-    pub fn run(&mut self, Recipients { links, admission, cx, .. }: &mut Recipients) -> Vec<Stock> {
-        let (mut stalled, mut calls) = (BTreeSet::new(), 0);
+    pub fn run(&mut self, parts: &mut Recipients) -> Vec<Stock> {
+        let Recipients { links, operations, admission, cx, .. } = parts;
+        let mut stalled = BTreeSet::new();
         links.agenda.awaited.retain(|id| {
             let Some(link) = links.table.get_mut(*id) else { return false };
-            let held_up = link.session.is_held_up() && link.session.serving() > 0;
+            let awaited = link.session.serving() > 0 || link.session.accesses().next().is_some();
+            let held_up = link.session.is_held_up() && awaited;
             link.strikes = if held_up { link.strikes.saturating_add(1) } else { 0 };
             if link.strikes == STRIKES {
                 let peer = link.peer.as_ref().map(ToString::to_string).unwrap_or_default();
@@ -52,10 +56,17 @@ impl Patrol {
             }
             if link.strikes >= STRIKES {
                 stalled.insert(id.slot());
-                calls += link.session.serving();
+                stalled.extend(link.session.accesses().filter_map(|id| {
+                    let Stage::Access(.., tenant) = operations.running(id)?.stage else {
+                        return None;
+                    };
+                    tenant
+                }));
             }
-            link.session.serving() > 0
+            awaited
         });
+        let serving = |tenant: &_| Some(links.table.occupant_mut(*tenant)?.1.session.serving());
+        let calls = stalled.iter().filter_map(serving).sum();
         let (stalled, pools) = (Arc::new(stalled), self.pools.values().cloned().collect());
         admission.set_stalled(&stalled, calls, cx.limits.max_calls);
         self.pools.retain(|_, pool| {
@@ -63,8 +74,9 @@ impl Patrol {
             pool.waiters() > 0 || !stalled.is_empty()
         });
         // Without a peer to suspect, the next handler that waits for one brings the patrol back.
+        // Only a patrol lets go of a pool.
         let suspects = !links.agenda.awaited.is_empty();
-        let needed = !stalled.is_empty() || suspects && self.has_waiters(admission.has_waiters());
+        let needed = !stalled.is_empty() || self.has_waiters(suspects && admission.has_waiters());
         self.due = if needed { cx.now + INTERVAL } else { Time::NEVER };
         pools
     }

@@ -207,7 +207,9 @@ impl<'a> Post<'a> {
             }
         };
         let (link_id, rounds) = (link.id, self.state.rounds);
-        let id = operations.add(self.deadline, self.parent, 0, |_| Stage::Access(summary, link_id));
+        let tenant = self.terms.parent.filter(|_| self.parent != 0).map(|parent| parent.tenant);
+        let id = operations
+            .add(self.deadline, self.parent, 0, |_| Stage::Access(summary, link_id, tenant));
         link.session.transfers(|transfers| transfers.add(id, access, local, &mut cx.bulk));
         link.mark_dirty(&mut links.agenda);
         let first = !self.state.in_round && link.is_first_post(rounds);
@@ -277,8 +279,10 @@ impl<'a> Post<'a> {
 #[inline]
 pub(crate) fn claim(parent: Option<Parent>, need: Need, holder: Option<u64>) -> Claim {
     match parent {
-        Some(parent) => Claim { tenant: parent.tenant, holder: Some(parent.serial), need },
-        None => Claim { tenant: NO_PEER, holder, need },
+        Some(Parent { tenant, serial, depth, .. }) => {
+            Claim { tenant, holder: Some(serial), depth, need }
+        }
+        None => Claim { tenant: NO_PEER, holder, depth: 0, need },
     }
 }
 
