@@ -79,8 +79,9 @@ struct Ledger {
     blocked: (usize, usize),
     /// The waiters that a deadlock may earn a stand-in, by holder and then by age.
     hopeful: BTreeMap<(u64, u64), Claim>,
-    /// The accounts of nested work, by depth and tenant.
+    /// The nested holders that wait, by depth and tenant; and who has the reserve of each such pair.
     nested: BTreeSet<(u8, Tenant, u64)>,
+    reserved: BTreeMap<(u8, Tenant), u64>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -124,10 +125,13 @@ impl Ledger {
         let after = blocked(entry.get());
         self.blocked = (self.blocked.0 + after.0 - before.0, self.blocked.1 + after.1 - before.1);
         let Account { tenant, depth, held, waits } = *entry.get();
-        if depth > 0 && held + waits > 0 {
+        if depth > 0 && waits > 0 {
             self.nested.insert((depth, tenant, holder));
         } else if depth > 0 {
             self.nested.remove(&(depth, tenant, holder));
+            if held == 0 && self.reserved.get(&(depth, tenant)) == Some(&holder) {
+                self.reserved.remove(&(depth, tenant));
+            }
         }
         if held + waits == 0 {
             entry.remove();
@@ -148,21 +152,22 @@ impl Ledger {
         let singles = self.blocked.0 > 1 && in_use < count + OVERDRAFT;
         let (&(_, age), claim) = self.hopeful.iter().find(|((holder, _), claim)| {
             (singles || claim.need == Need::FirstChunk)
-                && !self.shares.is_stalled(claim.tenant)
+                && (self.blocked.1 >= self.shares.taken() || !self.shares.is_stalled(claim.tenant))
                 && self.accounts.get(holder).is_some_and(|account| account.held > 0)
         })?;
         self.shares.withdraw((claim.tenant, age)).inspect(|_| self.shares.overdraw())
     }
 
-    /// Takes a share beyond the pool's for the oldest work of some tenant and some depth from
-    /// `shallowest` on.
+    /// Takes a share beyond the pool's by the reserve of some tenant and some depth from
+    /// `shallowest` on. A holder keeps that until it has given everything back.
     fn use_reserve(&mut self, shallowest: u8) -> Option<(OperationId, Claim)> {
         let from = |depth: u8, tenant: Tenant| self.nested.range((depth, tenant, 0)..).next();
         let heads = std::iter::successors(from(shallowest, 0), |it| from(it.0, it.1 + 1));
-        let (&(_, age), claim) =
-            heads.filter(|(.., holder)| self.accounts[holder].held < OVERDRAFT).find_map(
-                |&(.., holder)| self.hopeful.range((holder, 0)..=(holder, u64::MAX)).next(),
-            )?;
+        let (&(holder, age), claim) = heads
+            .map(|&(depth, tenant, oldest)| *self.reserved.get(&(depth, tenant)).unwrap_or(&oldest))
+            .filter(|holder| self.accounts[holder].held < OVERDRAFT)
+            .find_map(|holder| self.hopeful.range((holder, 0)..=(holder, u64::MAX)).next())?;
+        self.reserved.insert((claim.depth, claim.tenant), holder);
         self.shares.withdraw((claim.tenant, age)).inspect(|_| self.shares.overdraw())
     }
 }
@@ -185,6 +190,7 @@ impl Stock {
             blocked: (0, 0),
             hopeful: BTreeMap::new(),
             nested: BTreeSet::new(),
+            reserved: BTreeMap::new(),
         });
         let (max_stand_ins, birthplace) = ((spare as usize / size).max(1), Birthplace::here());
         Ok(Self(Arc::new(Shared { arena, count, size, max_stand_ins, birthplace, host, ledger })))
@@ -254,8 +260,10 @@ impl Stock {
         }
         let next = ledger.shares.serve().or_else(|| ledger.break_deadlock(self.0.count));
         let (operation, claim) = next.or_else(|| ledger.use_reserve(shallowest))?;
+        // Lent first, so that its account, and with that its reserve, does not lapse in between.
+        let buffer = self.lend(&mut ledger, claim);
         ledger.end_wait(operation, claim);
-        Some((operation, self.lend(&mut ledger, claim)))
+        Some((operation, buffer))
     }
 
     /// Says which tenants have stalled.
@@ -373,5 +381,38 @@ impl fmt::Debug for Stock {
 impl fmt::Debug for PoolBuf {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("PoolBuf").field("len", &self.len).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use petasos_na::table::Table;
+
+    use super::*;
+
+    struct Idle;
+
+    impl Host for Idle {
+        fn buffer_freed(&self, _: &Stock) {}
+        fn pool_dropped(&self, _: &Arena) {}
+    }
+
+    #[test]
+    fn reserve_goes_to_one_nested_holder_at_a_time_whatever_older_ones_keep() {
+        let (stock, mut ids) =
+            (Stock::new(1, 64, 1 << 20, Box::new(Idle)).unwrap(), Table::default());
+        let claim =
+            |holder| Claim { tenant: 0, holder: Some(holder), depth: 1, need: Need::Single };
+        let _kept = stock.try_take(claim(1), 0).unwrap();
+        let [second, third] = [2, 3].map(|holder| {
+            let id = ids.insert(());
+            stock.wait(id, claim(holder));
+            id
+        });
+        assert!(stock.serve(2).is_none(), "no holder can be waiting for them");
+        let (served, buffer) = stock.serve(1).unwrap();
+        assert!(served == second && stock.serve(1).is_none());
+        drop(buffer);
+        assert_eq!(stock.serve(1).unwrap().0, third);
     }
 }

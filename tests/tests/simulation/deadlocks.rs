@@ -140,6 +140,26 @@ fn two_streams_of_each_call_share_one_pool() {
 }
 
 #[test]
+fn two_streams_share_a_pool_though_their_caller_is_slow_to_answer_a_callback() {
+    const ASK: Rpc<(), ()> = Rpc::new("deadlocks.ask");
+    let sim = Sim::new(1);
+    let server = Host::start(&sim, |_| {});
+    server.engine.register(ASK, async |call, ()| Ok(call.peer().call(NAP, &HOUR).await?)).unwrap();
+    let Client { host: Host { engine, .. }, peer } = server.client(&sim);
+    let source = engine.expose_read(vec![1; 20 * CHUNK]).unwrap();
+    let sink = engine.expose_write(vec![0; 20 * CHUNK]).unwrap();
+    let copy = || peer.call(COPY, &(source.handle(), sink.handle())).timeout(DEADLINE).start();
+
+    // The patrol comes only while something waits.
+    let (_slow, held) =
+        (peer.call(ASK, &()).start(), [(); BUFFERS].map(|()| server.pool.try_get()));
+    let copies = [(); BUFFERS].map(|()| copy());
+    sim.sleep(SECOND).unwrap();
+    drop(held);
+    copies.into_iter().try_for_each(|copy| copy.wait()).unwrap();
+}
+
+#[test]
 fn stream_leaves_a_quarter_of_its_pool_when_it_reads_ahead() {
     let sim = Sim::new(1);
     let server = Host::start(&sim, |_| {});

@@ -42,17 +42,33 @@ fn expired_call_is_a_timeout_whatever_its_handler_makes_of_that() {
 }
 
 #[test]
+fn call_whose_nested_call_is_refused_just_before_their_deadline_is_a_timeout() {
+    let sim = Sim::new(1);
+    let (server, client) =
+        (Host::start(&sim, |_| {}), Host::start(&sim, |it| it.limits.max_calls = 1));
+    let other = client.client(&sim);
+    let _busy = other.peer.call(NAP, &HOUR).start();
+    let peer = client.engine.peer(server.engine.addr()).unwrap();
+    peer.call(NAP, &SECOND).wait().unwrap();
+    let error = peer.call(HOLD, &Duration::ZERO).timeout(8 * MILLISECOND).wait().unwrap_err();
+    assert_eq!(error.kind(), Some(ErrorKind::TimedOut), "{error}");
+}
+
+#[test]
 fn one_way_calls_outlive_the_handler_that_started_them_and_its_deadline() {
     let sim = Sim::new(1);
     let server = Host::start(&sim, |config| config.limits.timeout = SECOND);
     let listener = Host::start(&sim, |config| config.limits.max_calls_per_peer = 2);
     let peer = server.engine.peer(listener.engine.addr()).unwrap();
-    let announce = async move |_, ()| {
-        Ok((0..100).for_each(|_| drop(peer.notify(NAP, &(SECOND / 10)).start())))
+    let announce = async move |call: Call, ()| {
+        let send = || (0..50).for_each(|_| drop(peer.notify(NAP, &(SECOND / 10)).start()));
+        send();
+        call.cancelled().await?;
+        Ok(send())
     };
     server.engine.register(RELAY, announce).unwrap();
     let client = server.client(&sim);
-    client.peer.call(RELAY, &()).timeout(10 * MILLISECOND).wait().unwrap();
+    client.peer.call(RELAY, &()).timeout(10 * MILLISECOND).wait().unwrap_err();
 
     sim.sleep(10 * SECOND).unwrap();
     let naps = listener.engine.stats().rpcs.into_iter().find(|it| it.name == NAP.name()).unwrap();
