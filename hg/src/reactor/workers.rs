@@ -11,8 +11,8 @@ use std::time::Duration;
 use petasos_na::provider::ErrorExt;
 use petasos_na::{Error, ErrorKind, Payload, Result, catch, log};
 
-use super::Reactor;
 use super::state::{Job, Served};
+use super::{Reactor, World};
 
 /// How long a thread beyond `workers` stays idle.
 const SPARE_TIME: Duration = Duration::from_secs(2);
@@ -112,6 +112,8 @@ impl Shared {
 
     fn work(&self) {
         while let Some((served, job)) = self.next_job() {
+            // The job's own hold on a virtual clock ends before its answer is posted.
+            let _hold = self.reactor.upgrade().and_then(|it| it.world.as_ref().map(World::hold));
             let (verdict, payload) = catch(job).unwrap_or_else(|_| {
                 (
                     Err(Error::new(ErrorKind::HandlerFailed, "the handler panicked").mark_as_run()),

@@ -78,6 +78,8 @@ impl Host {
         let engine = &self.engine;
         engine.register_blocking(NAP_BLOCKING, |call, it| call.engine().sleep(it).wait()).unwrap();
         let read = |call: petasos::Call, from: RemoteRead| {
+            // A real thread must not get ahead of a test that is about to stop its caller.
+            call.engine().sleep(MILLISECOND).wait()?;
             Ok(call.pull(&from, vec![0; from.len() as usize]).wait()?.len())
         };
         engine.register_blocking(READ_BLOCKING, read).unwrap();
