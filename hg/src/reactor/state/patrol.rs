@@ -15,7 +15,7 @@ use petasos_na::provider::Time;
 use petasos_na::table::Id;
 
 use super::operations::Stage;
-use super::receiver::Recipients;
+use super::parts::Parts;
 
 const INTERVAL: Duration = Duration::from_millis(100);
 /// A peer has stalled if this many patrols in a row find that nothing of it has got any further.
@@ -42,8 +42,10 @@ impl Patrol {
 
     /// Says who has stalled to all that is shared. It returns the pools, which may now be able to
     /// serve some waiters, and which must be dropped outside the lock.
-    pub fn run(&mut self, parts: &mut Recipients) -> Vec<Stock> {
-        let Recipients { links, operations, admission, cx, .. } = parts;
+    pub fn run(
+        &mut self,
+        Parts { links, operations, admission, cx, .. }: &mut Parts,
+    ) -> Vec<Stock> {
         let mut stalled = BTreeSet::new();
         links.agenda.awaited.retain(|id| {
             let Some(link) = links.table.get_mut(*id) else { return false };
