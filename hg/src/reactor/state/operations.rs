@@ -52,7 +52,8 @@ pub(crate) struct Reply {
 pub(super) enum Stage {
     /// Its outcome is a reply, which is empty until it comes.
     Call(Manner),
-    Access(Summary, LinkId),
+    /// With the peer whose call it is part of.
+    Access(Summary, LinkId, Option<Tenant>),
     Reclaim(RegionId),
     Buffer(Stock, Tenant),
     Sleep(Time),

@@ -235,8 +235,9 @@ impl<'a> Post<'a> {
             }
         };
         let (link_id, rounds) = (link.id, self.state.rounds);
+        let tenant = self.terms.parent.filter(|_| self.parent != 0).map(|parent| parent.tenant);
         let (id, _) = operations.add(self.deadline, self.parent, 0, || {
-            (Stage::Access(summary, link_id), Outcome::Done)
+            (Stage::Access(summary, link_id, tenant), Outcome::Done)
         });
         link.session.transfers(|transfers| transfers.add(id, access, local, &mut cx.bulk));
         link.mark_dirty(&mut links.agenda);
@@ -368,8 +369,10 @@ pub(crate) fn call_at_once(
 #[inline]
 pub(crate) fn claim(parent: Option<Parent>, need: Need, holder: Option<u64>) -> Claim {
     match parent {
-        Some(parent) => Claim { tenant: parent.tenant, holder: Some(parent.serial), need },
-        None => Claim { tenant: NO_PEER, holder, need },
+        Some(Parent { tenant, serial, depth, .. }) => {
+            Claim { tenant, holder: Some(serial), depth, need }
+        }
+        None => Claim { tenant: NO_PEER, holder, depth: 0, need },
     }
 }
 
