@@ -223,18 +223,22 @@ impl Regions {
     }
 
     fn release(&mut self, id: RegionId, endpoints: &mut impl Endpoints) -> Option<Event> {
-        let Some(&Region { life: Life::Retired(heir), stranded, ref memory, .. }) =
-            self.table.get(id)
+        let Some(&mut Region {
+            life: Life::Retired(heir),
+            stranded,
+            ref memory,
+            ref mut registrations,
+            ..
+        }) = self.table.get_mut(id)
         else {
             unreachable!("a region is released once, after it is retired")
         };
-        if stranded {
+        if stranded || !deregister(std::mem::take(registrations), endpoints) {
             // A peer may yet read it, so it must never be reused, not even after the engine is gone.
             memory.leak();
             return Some(Event::Stranded(heir));
         }
         let region = self.table.remove(id)?;
-        deregister(region.registrations, endpoints);
         self.quarantined -= region.memory.host_len();
         Some(Event::Released(heir, region.memory))
     }
@@ -294,11 +298,17 @@ impl Regions {
     }
 }
 
-fn deregister(registrations: Registrations, endpoints: &mut impl Endpoints) {
+/// Returns whether every peer is shut out.
+fn deregister(registrations: Registrations, endpoints: &mut impl Endpoints) -> bool {
+    let mut is_fenced = true;
     for ((endpoint, ..), registration) in registrations {
         if let (Some(rma), Ok(registration)) = (endpoints.rma(endpoint), registration) {
             // SAFETY: this endpoint made it, and nothing pins its memory any more.
-            unsafe { rma.deregister(registration) };
+            if let Err(error) = unsafe { rma.revoke(registration) } {
+                log!(warn, %error, "memory is quarantined, since peers may still reach it");
+                is_fenced = false;
+            }
         }
     }
+    is_fenced
 }

@@ -130,6 +130,17 @@ pub unsafe trait Rma {
     /// has been recalled, or its connection closed.
     unsafe fn deregister(&mut self, registration: Registration);
 
+    /// The same, for a provider that can fail at it. After an error peers may reach the memory for
+    /// good, so it must never be freed or reused. The engine ends its registrations with this.
+    ///
+    /// # Safety
+    ///
+    /// As for [`deregister`](Self::deregister).
+    unsafe fn revoke(&mut self, registration: Registration) -> Result<()> {
+        // SAFETY: the caller's promise.
+        Ok(unsafe { self.deregister(registration) })
+    }
+
     /// Lends `span`, a part of `registration`, to the peer; `None` sends it in messages instead.
     /// `arena` is the pool that the span lies in, if any.
     ///

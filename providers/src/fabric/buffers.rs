@@ -96,11 +96,14 @@ pub(super) struct Pool {
     lent: usize,
     /// How many may be out before connections get no more than they need.
     plenty: usize,
+    /// How many connections there are. A buffer is kept for each, since a new one may have to be
+    /// registered.
+    pub connections: usize,
 }
 
 impl Pool {
     pub fn new(plenty: usize) -> Self {
-        Self { spare: Vec::new(), lent: 0, plenty }
+        Self { spare: Vec::new(), lent: 0, plenty, connections: 0 }
     }
 
     #[inline]
@@ -121,7 +124,7 @@ impl Pool {
     pub fn give(&mut self, mut buffer: Buffer) {
         self.lent -= 1;
         // What a crowd of connections needed beyond this is unlocked and freed again.
-        if self.lent + self.spare.len() < 3 * self.plenty {
+        if self.lent + self.spare.len() < 3 * self.plenty + self.connections {
             buffer.clear();
             self.spare.push(buffer);
         }

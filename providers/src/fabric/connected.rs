@@ -8,6 +8,7 @@ use zerocopy::IntoBytes;
 
 use super::ofi::{Endpoint, Errno, Event, EventQueue, Info, Listener, Queue};
 use super::port::{Connector, Fabric, OWN_RECEIVES, Path, Port, SEND_QUEUE, State};
+use super::profile::DEVICE_RECEIVES;
 use super::route::Scheme;
 use super::wire::Hello;
 use super::{explain, names};
@@ -26,14 +27,21 @@ pub(super) struct Connected {
 
 pub(super) fn open(scheme: Scheme, info: Info) -> Result<Fabric<Connected>> {
     let mut port = Port::open(scheme, info)?;
-    port.device.shared = Endpoint::shared_receives(&port.device.domain, &port.device.info);
+    let (domain, info) = (&port.device.domain, &port.device.info);
+    // What verbs offers is only its default. A device takes more, or else refuses.
+    let long = port.is_verbs().then(|| Endpoint::shared_receives(domain, info, DEVICE_RECEIVES));
+    port.device.shared = match long.flatten() {
+        None => Endpoint::shared_receives(domain, info, info.receive().size),
+        long => {
+            port.profile.receives.1 = DEVICE_RECEIVES;
+            long
+        }
+    };
     start(port)
 }
 
 pub(super) fn start(port: Port) -> Result<Fabric<Connected>> {
-    let device = &port.device;
-    let events = EventQueue::open(device.info.library, &device.domain)
-        .map_err(|errno| explain::call("open an event queue", errno))?;
+    let events = port.device.open_events()?;
     port.start(Connected { listeners: Vec::new(), events, next_read: Time::ZERO })
 }
 

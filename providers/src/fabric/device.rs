@@ -9,7 +9,9 @@ use super::addresses::Addresses;
 use super::buffers::{Buffer, Pool};
 use super::explain;
 use super::ofi::abi::*;
-use super::ofi::{AddressVector, CompletionQueue, Domain, Endpoint, Errno, Info, Queue, Region};
+use super::ofi::{
+    AddressVector, CompletionQueue, Domain, Endpoint, Errno, EventQueue, Info, Queue, Region,
+};
 
 /// The most operations in flight, and so the size of the completion queue. Drivers round one more
 /// than this up to a power of two.
@@ -30,35 +32,61 @@ pub(super) struct Device {
     buffer_size: usize,
     /// When something last moved.
     pub last_active: Time,
+    /// How many grants peers hold.
+    pub grants: usize,
 }
 
 impl Device {
-    /// `plenty` is how many send buffers may be out before they count as scarce.
-    pub fn open(info: Info, buffer_size: usize, plenty: usize) -> Result<Self> {
+    pub fn open_domain(info: &Info) -> Result<Domain> {
         let name = info.domain_name();
-        let domain = Domain::open(&info)
-            .map_err(|errno| explain::call(format_args!("open the domain {name}"), errno))?;
+        Domain::open(info)
+            .map_err(|errno| explain::call(format_args!("open the domain {name}"), errno))
+    }
+
+    /// `plenty` is how many send buffers may be out before they count as scarce.
+    pub fn open(domain: Domain, info: Info, buffer_size: usize, plenty: usize) -> Result<Self> {
+        let name = info.domain_name();
         let completions =
             CompletionQueue::open(&domain, MAX_OPERATIONS, info.polled).map_err(|errno| {
                 explain::locking_call(format_args!("open a completion queue on {name}"), errno)
             })?;
-        let (pool, last_active) = (Pool::new(plenty), Time::ZERO);
-        let (shared, addresses) = (None, None);
-        Ok(Self { pool, shared, addresses, completions, domain, info, buffer_size, last_active })
+        Ok(Self {
+            pool: Pool::new(plenty),
+            shared: None,
+            addresses: None,
+            completions,
+            domain,
+            info,
+            buffer_size,
+            last_active: Time::ZERO,
+            grants: 0,
+        })
     }
 
-    /// Opens the one endpoint that reaches all peers, and returns its name.
-    pub fn open_unconnected(&mut self) -> Result<Vec<u8>> {
+    /// Opens the one endpoint that reaches all peers, and returns its name. The addresses of
+    /// `idle_addresses` peers that have left are kept.
+    pub fn open_unconnected(
+        &mut self,
+        events: Option<&EventQueue>,
+        idle_addresses: usize,
+    ) -> Result<Vec<u8>> {
         let failed = |errno| {
             let domain = self.info.domain_name();
             explain::locking_call(format_args!("open an endpoint on {domain}"), errno)
         };
         let vector = AddressVector::open(&self.domain, &self.info).map_err(failed)?;
-        let endpoint = Endpoint::unconnected(&self.domain, &self.info, &self.completions, &vector);
+        let endpoint =
+            Endpoint::unconnected(&self.domain, &self.info, &self.completions, &vector, events);
         let endpoint = endpoint.map_err(failed)?;
         let name = endpoint.name().map_err(failed)?;
-        (self.shared, self.addresses) = (Some(endpoint), Some(Addresses::new(vector)));
+        self.shared = Some(endpoint);
+        self.addresses = Some(Addresses::new(vector, idle_addresses));
         Ok(name)
+    }
+
+    pub fn open_events(&self) -> Result<EventQueue> {
+        EventQueue::open(self.info.library, &self.domain)
+            .map_err(|errno| explain::call("open an event queue", errno))
     }
 
     /// Registers `span` for the `FI_*` uses in `access`.
@@ -124,6 +152,8 @@ impl Device {
 
     /// When to poll a queue that wakes nobody.
     pub fn next_poll(&self, now: Time) -> Time {
-        now + ((now - self.last_active) / 8).clamp(POLL_PAUSES.0, POLL_PAUSES.1)
+        // Such a provider serves a peer's read only while it is polled, and never tells of one.
+        let quiet = if self.grants > 0 { Duration::ZERO } else { now - self.last_active };
+        now + (quiet / 8).clamp(POLL_PAUSES.0, POLL_PAUSES.1)
     }
 }

@@ -21,6 +21,7 @@ mod profile;
 mod rdma;
 mod route;
 mod shm;
+mod slingshot;
 #[cfg(test)]
 mod tests;
 mod ud;
@@ -50,6 +51,9 @@ pub struct FabricConfig {
     pub domain: Option<String>,
     /// The domain's authorization key, in hexadecimal, for providers that have them.
     pub auth_key: Option<String>,
+    /// On Slingshot, which of the networks in `SLINGSHOT_VNIS` to use, counting from 0. Under Slurm
+    /// the first is the job step's own, and 1 is the one that all steps of the job share.
+    pub vni_index: Option<usize>,
 }
 
 impl FabricConfig {
@@ -65,7 +69,8 @@ impl fmt::Debug for FabricConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let auth_key = self.auth_key.as_ref().map(|_| "hidden");
         let mut fields = f.debug_struct("FabricConfig");
-        fields.field("domain", &self.domain).field("auth_key", &auth_key).finish()
+        fields.field("domain", &self.domain).field("auth_key", &auth_key);
+        fields.field("vni_index", &self.vni_index).finish()
     }
 }
 

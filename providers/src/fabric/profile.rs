@@ -12,7 +12,10 @@ pub(super) const MAX_FRAME: usize = (256 << 10) + PLACED_HEAD;
 pub(super) const STREAM_MESSAGE: usize = 260 << 10;
 /// The longest message elsewhere. A device pins its buffers, and longer data goes one-sidedly.
 const DEVICE_MESSAGE: usize = 8 << 10;
-const MAX_RECEIVES: usize = 256;
+/// The most shared receives in software, and the most that a few busy peers get anywhere.
+pub(super) const MAX_RECEIVES: usize = 256;
+/// The most on a device, where each connection adds its own.
+pub(super) const DEVICE_RECEIVES: usize = 2048;
 /// The longest message to inject. Beyond it some providers emulate injection with a shared pool.
 const MAX_INJECT: usize = 512;
 /// The longest one-sided operation, so that one does not hold up a connection's messages for long.
@@ -47,7 +50,8 @@ pub(super) fn is_stream(info: &Info) -> bool {
 }
 
 impl Profile {
-    pub fn of(info: &Info) -> Self {
+    /// `revokes` says that the domain has been set up so that closing a region shuts peers out.
+    pub fn of(info: &Info, revokes: bool) -> Self {
         let (endpoint, inject) = (info.endpoint(), info.transmit().inject_size);
         let (message, receives, quota) = match endpoint.protocol {
             // Receives are used in turn, so few of them stay in the cache. The kernel holds the rest.
@@ -68,7 +72,7 @@ impl Profile {
             // rxd completes an injected message without its context.
             inject: if endpoint.protocol == FI_PROTO_RXD { 0 } else { inject.min(MAX_INJECT) },
             silent: is_stream(info),
-            direct: fence(info).map(|fence| Direct {
+            direct: fence(info, revokes).map(|fence| Direct {
                 fence,
                 put: fence == Fence::Revoke,
                 threshold,
@@ -80,12 +84,13 @@ impl Profile {
 }
 
 /// What ends a loan, or `None` where one-sided access is not to be used.
-fn fence(info: &Info) -> Option<Fence> {
+fn fence(info: &Info, revokes: bool) -> Option<Fence> {
     if info.general().caps & FI_RMA == 0 || info.domain().mr_key_size > size_of::<u64>() {
         return None;
     }
     let is_connected = info.endpoint().r#type == FI_EP_MSG;
     match info.endpoint().protocol {
+        _ if revokes => Some(Fence::Revoke),
         FI_PROTO_RDMA_CM_IB_RC | FI_PROTO_IWARP => Some(Fence::Revoke),
         // Closing an endpoint in the middle of a read frees that read twice.
         FI_PROTO_SOCK_TCP if is_connected && info.provider_version() < Version(1, 18) => None,

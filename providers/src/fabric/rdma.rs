@@ -13,6 +13,16 @@ fn entries(folder: &Path) -> Vec<PathBuf> {
     paths
 }
 
+/// Whether libfabric's registration cache has to be off. Slingshot is slow without it, and can be
+/// made safe with it. Verbs cannot.
+pub(super) fn must_stop_cache() -> bool {
+    must_stop_cache_under(Path::new("/sys/class"))
+}
+
+fn must_stop_cache_under(classes: &Path) -> bool {
+    entries(&classes.join("cxi")).is_empty() || !entries(&classes.join("infiniband")).is_empty()
+}
+
 /// The index of a RoCE v2 GID with an IP address, IPv4 for choice. libfabric takes one index for
 /// all devices, and its default is the link-local GID, which on Ethernet may lead nowhere.
 pub(super) fn routable_gid() -> Option<u8> {
@@ -54,6 +64,15 @@ mod tests {
         for (index, (kind, gid)) in gids.iter().enumerate() {
             write(&format!("gid_attrs/types/{index}"), kind);
             write(&format!("gids/{index}"), gid);
+        }
+    }
+
+    #[test]
+    fn cache_stays_on_only_where_slingshot_is_the_one_fabric() {
+        let root = tempfile::tempdir().unwrap();
+        for (device, must_stop) in [("net/lo", true), ("cxi/cxi0", false), ("infiniband/a", true)] {
+            fs::create_dir_all(root.path().join(device)).unwrap();
+            assert_eq!(must_stop_cache_under(root.path()), must_stop, "{device}");
         }
     }
 

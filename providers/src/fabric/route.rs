@@ -9,7 +9,7 @@ use petasos_na::{Error, ErrorKind, Result};
 
 use super::ofi::abi::{FI_PROTO_IB_UD, FI_PROTO_SHM};
 use super::ofi::{Info, Kind, Library, Query, check_descriptors};
-use super::{FabricConfig, profile};
+use super::{FabricConfig, profile, slingshot};
 use crate::host;
 
 /// What verbs adds to a device's name to make that of its datagram domain.
@@ -214,6 +214,11 @@ impl Site {
 
     /// libfabric's best offer there.
     pub fn offer(&self, config: &FabricConfig) -> Result<Info> {
+        if self.scheme.provider == slingshot::PROVIDER {
+            let offers = self.scheme.offers(config, |_| {})?;
+            let config = slingshot::complete(config, offers.iter().map(domain_of).collect())?;
+            return Ok(self.scheme.offers(&config, |_| {})?.swap_remove(0));
+        }
         if self.scheme.kind != Kind::Datagram {
             return Ok(self
                 .scheme

@@ -86,8 +86,8 @@ impl Ud {
         let (send_prefix, receive_prefix) =
             (prefix(info.transmit().mode), prefix(info.receive().mode));
         let receives = RECEIVES.min(info.receive().size);
-        let mut device = Device::open(info, BUFFER, SENDS)?;
-        let name = device.open_unconnected()?;
+        let mut device = Device::open(Device::open_domain(&info)?, info, BUFFER, SENDS)?;
+        let name = device.open_unconnected(None, 0)?;
         let door = Socket::bind(at)?;
         let address = door.bound()?;
         let poller = Poller::new()?;

@@ -10,8 +10,8 @@ use petasos_na::{Error, ErrorKind, Result};
 use zerocopy::IntoBytes;
 
 use super::addresses::Peer;
-use super::ofi::Info;
 use super::ofi::abi::FI_PROTO_SHM;
+use super::ofi::{Event, EventQueue, Info};
 use super::port::{Connector, Fabric, Path, Port, State, Stranger};
 use super::route::Scheme;
 use super::wire::{Header, Hello, Kind, Ticket};
@@ -22,6 +22,10 @@ use crate::host;
 const MAX_REFUSALS: usize = 64;
 /// How often to check that shm peers still exist.
 const ROLL_CALL: Duration = Duration::from_millis(500);
+/// How many addresses of peers that have left are kept on efa. It numbers the messages between two
+/// endpoints, and starts again from zero when an address is removed, though the peer does not. So
+/// neither side would hear the other on their next connection.
+const EFA_IDLE_ADDRESSES: usize = 8192;
 
 /// What the location in an address is.
 enum Naming {
@@ -35,6 +39,8 @@ pub(super) struct Unconnected {
     naming: Naming,
     name: Vec<u8>,
     is_listening: bool,
+    /// Where efa reports the errors that belong to no operation. With no such queue it aborts.
+    events: Option<EventQueue>,
     /// Our ticket for each, and the stranger's.
     refusals: Vec<(Ticket, Ticket)>,
     /// The shm peers that we have met. That provider mistakes the next user of a removed address
@@ -54,7 +60,10 @@ pub(super) fn open(scheme: Scheme, mut info: Info) -> Result<Fabric<Unconnected>
         Naming::Opaque
     };
     let mut port = Port::open(scheme, info)?;
-    let name = port.device.open_unconnected()?;
+    let is_efa = port.device.info.provider_name() == "efa";
+    let events = is_efa.then(|| port.device.open_events()).transpose()?;
+    let idle_addresses = if is_efa { EFA_IDLE_ADDRESSES } else { 0 };
+    let name = port.device.open_unconnected(events.as_ref(), idle_addresses)?;
     port.lead.extend(&name);
     if let (Naming::Ip, Some(address)) = (&naming, names::to_socket(&name)) {
         port.reached_at(address);
@@ -63,6 +72,7 @@ pub(super) fn open(scheme: Scheme, mut info: Info) -> Result<Fabric<Unconnected>
         naming,
         name,
         is_listening: false,
+        events,
         refusals: Vec::new(),
         roll: Vec::new(),
         next_roll_call: Time::ZERO,
@@ -171,8 +181,15 @@ impl Connector for Unconnected {
         }
     }
 
-    /// Nothing tells of a shm peer's end, but that provider is polled all the time anyway.
     fn poll(&mut self, port: &mut Port, _: &mut dyn Sink) -> bool {
+        if let Some(event) = self.events.as_mut().and_then(EventQueue::read) {
+            // It names no peer. A connection that has lost a message ends over the gap.
+            if let Event::Ended { errno: Some(errno), .. } = event {
+                petasos_na::log!(warn, %errno, "the fabric reported an error of no operation");
+            }
+            return true;
+        }
+        // Nothing tells of a shm peer's end, but that provider is polled all the time anyway.
         if self.roll.is_empty() || port.now < self.next_roll_call {
             return false;
         }

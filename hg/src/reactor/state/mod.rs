@@ -483,7 +483,7 @@ impl State {
             BulkEvent::Released(None, memory) => self.garbage.push(memory),
             BulkEvent::Stranded(heir) => {
                 let cause = "the link to a peer that was reading it ended, and this transport has no \
-                             way to stop such a read";
+                             way to stop such a read; or the device could not deregister it";
                 heir.into_iter().for_each(|id| self.abort(id, Error::other(cause)));
             }
             BulkEvent::Value(id, value) => self.finish(id, Ok(Outcome::Value(value))),

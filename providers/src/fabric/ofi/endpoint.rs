@@ -98,9 +98,15 @@ impl Endpoint {
         info: &Info,
         completions: &CompletionQueue,
         addresses: &AddressVector,
+        events: Option<&EventQueue>,
     ) -> Result<Self, Errno> {
-        let open = || Self::open(domain, info, completions, [&addresses.0]);
-        info.library.settings.during(|| keeping_signals(open))
+        let bound = [&addresses.0].into_iter().chain(events.map(|events| &events.queue.object));
+        let open = || keeping_signals(|| Self::open(domain, info, completions, bound));
+        // Only rxm reads one of our settings as late as this.
+        match info.provider_name().contains("ofi_rxm") {
+            true => info.library.settings.during(open),
+            false => open(),
+        }
     }
 
     /// One for a single peer. If `info` is a request, a failure leaves it to be rejected.
@@ -132,11 +138,15 @@ impl Endpoint {
         Ok(Self { object: Arc::new(object), is_tagged })
     }
 
-    /// A shared receive queue, or `None` where the domain has none.
-    pub fn shared_receives(domain: &Domain, info: &Info) -> Option<Self> {
-        let attributes = (info.domain().max_ep_srx_ctx > 0).then_some(info.general().rx_attr)?;
-        // SAFETY: the attributes are those that this domain offered.
-        let object = unsafe { domain.child(|table| table.srx_ctx, attributes) };
+    /// A shared receive queue for `size` buffers, or `None` where the domain has none so long.
+    pub fn shared_receives(domain: &Domain, info: &Info, size: usize) -> Option<Self> {
+        let info = info.duplicate().ok().filter(|info| info.domain().max_ep_srx_ctx > 0)?;
+        let attributes = info.general().rx_attr;
+        // SAFETY: the attributes are our copy of those that this domain offered.
+        let object = unsafe {
+            (*attributes).size = size;
+            domain.child(|table| table.srx_ctx, attributes)
+        };
         object.ok().map(|object| Self { object: Arc::new(object), is_tagged: false })
     }
 

@@ -2,8 +2,8 @@
 //!
 //! `setenv` may free the array that another thread's `getenv` is walking. So the array is never
 //! changed: while libfabric reads its settings, `environ` points to a longer copy that is never
-//! freed. A concurrent reader sees one whole array or the other, and afterwards the environment is
-//! as it was.
+//! freed. A concurrent reader sees one whole array or the other. Afterwards none of our settings is
+//! left, and what libfabric's libraries set meanwhile stays.
 
 use std::ffi::{CString, c_char};
 use std::sync::Mutex;
@@ -26,8 +26,8 @@ pub(super) struct Settings {
 
 impl Settings {
     pub fn for_this_host() -> Self {
-        // A cached registration outlives its closing, and is always remotely writable.
-        let forced = ["FI_MR_CACHE_MAX_COUNT=0".to_owned()];
+        // While verbs has a cache, peers can write every region, even one that bypasses it.
+        let forced = rdma::must_stop_cache().then(|| "FI_MR_CACHE_MAX_COUNT=0".to_owned());
         let mut defaults = vec![
             // Its thread would listen on a fixed port of every interface, and we do not ask it.
             "FI_VERBS_DGRAM_USE_NAME_SERVER=0".to_owned(),
@@ -57,24 +57,43 @@ impl Settings {
         // environment must already know that no other thread is reading it.
         let current = unsafe { AtomicPtr::from_ptr(&raw mut environ) };
         let original = current.load(Ordering::Acquire);
-        let mut entries = self.forced.clone();
-        if !original.is_null() {
-            // SAFETY: the array ends with a null pointer, and the walk stops there.
-            let theirs = (0..).map(|index| unsafe { *original.add(index) }.expose_provenance());
-            entries.extend(theirs.take_while(|&entry| entry != 0));
-        }
-        entries.extend(&self.defaults);
-        entries.push(0);
-        if **copy != *entries {
-            *copy = entries.leak();
+        // SAFETY: it is the environment.
+        let theirs = unsafe { entries(original) };
+        let all = [&self.forced[..], &theirs, &self.defaults, &[0]].concat();
+        if **copy != *all {
+            *copy = all.leak();
         }
         let ours = copy.as_ptr().cast_mut().cast();
         current.store(ours, Ordering::Release);
         let result = work();
-        // If a library called `setenv` meanwhile, its array stays: it holds what it wanted to set.
-        let _ = current.compare_exchange(ours, original, Ordering::AcqRel, Ordering::Acquire);
+        // A library may have called `setenv`, which changes the array or makes a longer one.
+        let latest = current.load(Ordering::Acquire);
+        // SAFETY: it is the environment.
+        let mut kept = unsafe { entries(latest) };
+        kept.retain(|entry| !self.forced.contains(entry) && !self.defaults.contains(entry));
+        let restored = if latest == ours && kept == theirs {
+            original
+        } else {
+            kept.push(0);
+            kept.leak().as_mut_ptr().cast()
+        };
+        current.store(restored, Ordering::Release);
         result
     }
+}
+
+/// The addresses of the entries of `array`.
+///
+/// # Safety
+///
+/// It is null, or ends with a null pointer.
+unsafe fn entries(array: *mut *mut c_char) -> Vec<usize> {
+    if array.is_null() {
+        return Vec::new();
+    }
+    // SAFETY: the caller's promise, and the walk stops at that pointer.
+    let all = (0..).map(|index| unsafe { *array.add(index) }.expose_provenance());
+    all.take_while(|&entry| entry != 0).collect()
 }
 
 #[cfg(test)]
@@ -95,5 +114,19 @@ mod tests {
         let read = || ["OVERRULED", "TAKEN", "FREE"].map(|name| var(name).unwrap_or_default());
         assert_eq!(settings.during(read), ["us", "user", "us"]);
         assert_eq!(read(), ["user", "user", ""]);
+    }
+
+    #[test]
+    fn what_a_library_sets_meanwhile_stays_and_our_settings_do_not() {
+        if !alone(&[("OLD", "user")]) {
+            return;
+        }
+        let settings = Settings::new(["FORCED=us".to_owned()], ["DEFAULT=us".to_owned()]);
+        for name in ["OLD", "NEW"] {
+            // SAFETY: no other thread of this process reads the environment.
+            settings.during(|| unsafe { std::env::set_var(name, "library") });
+            let values = [name, "FORCED", "DEFAULT"].map(|name| var(name).unwrap_or_default());
+            assert_eq!(values, ["library", "", ""]);
+        }
     }
 }

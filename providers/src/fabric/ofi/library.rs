@@ -13,8 +13,9 @@ use super::environment::Settings;
 use super::signals::keeping_signals;
 use super::{Kind, Query};
 
-/// The newest interface that we ask for: the one whose headers the declarations are tested against.
-const INTERFACE: Version = Version(1, 17);
+/// The newest interface that we ask for. Before it, efa emulates RDMA on its older devices. Later
+/// ones add only what we do not use.
+const INTERFACE: Version = Version(1, 18);
 
 const SPARE_DESCRIPTORS: usize = 8;
 

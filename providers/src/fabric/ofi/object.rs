@@ -1,6 +1,7 @@
 //! What all of libfabric's objects share, and the domain with its registered memory.
 
 use std::ffi::{c_int, c_void};
+use std::mem::{self, ManuallyDrop};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
@@ -67,6 +68,14 @@ impl Object {
             .map(drop)
     }
 
+    /// # Safety
+    ///
+    /// Its children have closed, and it is not used again.
+    unsafe fn close(&self) -> Result<(), Errno> {
+        // SAFETY: the caller's promise.
+        Errno::check(unsafe { (self.operations().close)(self.as_ptr()) }).map(drop)
+    }
+
     fn operations(&self) -> &fi_ops {
         // SAFETY: every open object begins with a `fid`, whose table is complete.
         unsafe { &*(*self.raw.as_ptr()).ops }
@@ -76,7 +85,7 @@ impl Object {
 impl Drop for Object {
     fn drop(&mut self) {
         // SAFETY: it is open, and its children, which hold it, have closed.
-        if let Err(errno) = Errno::check(unsafe { (self.operations().close)(self.as_ptr()) }) {
+        if let Err(errno) = unsafe { self.close() } {
             petasos_na::log!(warn, %errno, "libfabric could not close an object");
         }
     }
@@ -99,6 +108,16 @@ impl Domain {
             let open = |out| ((*(*raw).ops).domain)(raw, info.as_ptr(), out, none);
             Ok(Self { object: Arc::new(Object::open(&[&fabric], open)?), fabric })
         }
+    }
+
+    /// Turns one of the provider's own options on or off.
+    ///
+    /// # Safety
+    ///
+    /// To this provider, `command` takes a `bool`.
+    pub unsafe fn switch(&self, command: c_int, mut on: bool) -> Result<(), Errno> {
+        // SAFETY: the caller's promise.
+        unsafe { self.object.control(command, (&raw mut on).cast()) }
     }
 
     /// Opens a child with the call that `pick` takes from the domain's table.
@@ -153,6 +172,14 @@ impl Domain {
 pub(crate) struct Region(Object);
 
 impl Region {
+    /// Closes it, as dropping does. After an error its key may still work.
+    pub fn close(self) -> Result<(), Errno> {
+        let mut object = ManuallyDrop::new(self.0);
+        let _parents = mem::take(&mut object.parents);
+        // SAFETY: a region has no children, and this one is not dropped.
+        unsafe { object.close() }
+    }
+
     pub fn key(&self) -> Option<u64> {
         // SAFETY: the object is an open region.
         Some(unsafe { (*self.0.as_ptr::<fid_mr>()).key }).filter(|&key| key != FI_KEY_NOTAVAIL)

@@ -117,6 +117,12 @@ impl CompletionQueue {
         !self.batch.is_empty() || self.failed.is_some()
     }
 
+    /// Whether the last read may have left completions in the queue.
+    #[inline]
+    pub fn has_backlog(&self) -> bool {
+        self.batch.len() == BATCH
+    }
+
     #[inline]
     pub fn pop(&mut self) -> Option<Completion> {
         let Some(entry) = self.batch.get(self.next) else {

@@ -10,6 +10,7 @@ use petasos_na::provider::{ConnId, Fence, Sink, Time};
 
 use super::{DRAINED, Path, Port};
 use crate::fabric::ofi::Errno;
+use crate::fabric::ofi::abi::FI_MR_LOCAL;
 use crate::fabric::wire::{Kind, Ticket};
 
 /// How long a closed connection tries to get its last messages out.
@@ -216,9 +217,17 @@ impl Port {
         self.unposted.retain(|(owner, _)| *owner != Some(conn));
         self.set_theirs(conn, Ticket::default());
         let path = self.connections.remove(conn.0).path;
+        self.count_connections();
         if let (Path::Shared(peer), Some(addresses)) = (path, &mut self.device.addresses) {
             // SAFETY: every operation has completed, and injected messages hold no address.
             unsafe { addresses.release(peer) };
+        }
+    }
+
+    /// Tells the pool. A kernel stream's buffers are long, and cost no registration.
+    pub(super) fn count_connections(&mut self) {
+        if self.device.info.needs(FI_MR_LOCAL) {
+            self.device.pool.connections = self.connections.len();
         }
     }
 

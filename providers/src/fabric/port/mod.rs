@@ -26,7 +26,6 @@ use super::addresses::Peer;
 use super::buffers::Buffer;
 use super::contexts::Contexts;
 use super::device::{Device, MAX_OPERATIONS};
-use super::explain;
 use super::ofi::abi::{FI_MR_ENDPOINT, FI_MR_PROV_KEY, FI_PROTO_IWARP, FI_PROTO_RDMA_CM_IB_RC};
 use super::ofi::{Address, Endpoint, Failure, Info, Queue};
 use super::order::Order;
@@ -34,6 +33,7 @@ use super::outbox::{Outbox, WINDOW};
 use super::profile::{MAX_FRAME, Profile, is_stream};
 use super::route::Scheme;
 use super::wire::{Header, Hello, MAX_CONNECTIONS, MIN_MESSAGE, Ticket};
+use super::{explain, slingshot};
 use crate::host;
 use crate::tcp::framing::Framing;
 
@@ -156,6 +156,8 @@ pub(super) struct Port {
     /// Receive buffers that the provider has yet to take.
     unposted: Vec<(Option<ConnId>, Buffer)>,
     shared_receives: usize,
+    /// How many of those have been used since the completion queue last had no backlog.
+    burst: usize,
     pub scheme: Scheme,
     pub profile: Profile,
     /// How many bytes of transfers one connection may have posted.
@@ -185,18 +187,20 @@ const DRAINED: u64 = 256;
 
 impl Port {
     pub fn open(scheme: Scheme, info: Info) -> Result<Self> {
-        let profile = Profile::of(&info);
+        let domain = Device::open_domain(&info)?;
+        let profile = Profile::of(&info, slingshot::make_revocable(&domain, &info));
         if profile.message < MIN_MESSAGE {
             let text = format!("{scheme} takes no message longer than {} bytes", profile.message);
             return Err(Error::new(ErrorKind::Unsupported, text));
         }
         Ok(Self {
             connections: Slab::new(),
-            device: Device::open(info, profile.message, 4 * profile.quota)?,
+            device: Device::open(domain, info, profile.message, 4 * profile.quota)?,
             regions: Slab::new(),
             operations: Contexts::new(MAX_OPERATIONS),
             unposted: Vec::new(),
             shared_receives: 0,
+            burst: 0,
             scheme,
             profile,
             window: usize::MAX,
@@ -267,6 +271,7 @@ impl Port {
             stalled: None,
             due: Time::NEVER,
         });
+        self.count_connections();
         if let Err(error) = self.grow_shared_receives(self.least_shared_receives()) {
             petasos_na::log!(debug, %error, "a connection got no receive buffer of its own");
         }
@@ -347,7 +352,7 @@ impl Port {
         explain::completion(operation, len, failure, self.is_verbs())
     }
 
-    fn is_verbs(&self) -> bool {
+    pub fn is_verbs(&self) -> bool {
         matches!(self.device.info.endpoint().protocol, FI_PROTO_RDMA_CM_IB_RC | FI_PROTO_IWARP)
     }
 

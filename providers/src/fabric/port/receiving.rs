@@ -7,6 +7,7 @@ use super::{Connector, Operation, Path, Port, State};
 use crate::fabric::buffers::Buffer;
 use crate::fabric::explain::{disconnected, protocol};
 use crate::fabric::ofi::{Errno, Failure};
+use crate::fabric::profile::{MAX_RECEIVES, is_stream};
 use crate::fabric::wire::{Header, Hello, Kind};
 
 /// How many receives a connection keeps posted where there is no shared queue.
@@ -29,13 +30,20 @@ impl Port {
         Ok(())
     }
 
-    /// Posts the buffers of the messages just handled again. If those were all that the shared
-    /// queue had, it doubles: a provider may buffer without bound what finds no receive.
+    /// Posts the buffers of the messages just handled again. If one burst took all that the shared
+    /// queue had, it doubles: a provider may buffer without bound what finds no receive, and a
+    /// device makes its sender pause.
     #[inline]
     pub(super) fn replenish(&mut self) {
-        let ran_dry = self.unposted.len() >= self.shared_receives;
+        self.burst += self.unposted.len();
+        let ran_dry = self.burst >= self.shared_receives;
+        if ran_dry || !self.device.completions.has_backlog() || is_stream(&self.device.info) {
+            self.burst = 0;
+        }
         self.post_receives();
-        if ran_dry && let Err(error) = self.grow_shared_receives(2 * self.shared_receives) {
+        // Buffers may be locked memory, of which a few peers must not take it all.
+        let wanted = (2 * self.shared_receives).min(MAX_RECEIVES + 4 * self.connections.len());
+        if ran_dry && let Err(error) = self.grow_shared_receives(wanted) {
             petasos_na::log!(debug, %error, "cannot lengthen the receive queue");
         }
     }

@@ -9,7 +9,7 @@ use petasos_na::provider::{
 use petasos_na::{Error, ErrorKind, Result};
 
 use super::{Operation, Port, State};
-use crate::fabric::explain::disconnected;
+use crate::fabric::explain::{self, disconnected};
 use crate::fabric::ofi::abi::*;
 use crate::fabric::ofi::{Errno, Failure, Local, Region, Remote};
 
@@ -31,6 +31,8 @@ pub(super) struct Transfers {
     pub waiting: VecDeque<Transfer>,
     posted: usize,
     posted_bytes: usize,
+    /// How many of our grants the peer holds.
+    grants: usize,
 }
 
 impl Transfers {
@@ -86,9 +88,20 @@ unsafe impl Rma for Port {
         self.regions.try_remove(registration.0);
     }
 
+    unsafe fn revoke(&mut self, registration: Registration) -> Result<()> {
+        match self.regions.try_remove(registration.0) {
+            Some(Registered {
+                access: Access::RemoteRead | Access::RemoteWrite,
+                region: Some(region),
+                ..
+            }) => region.close().map_err(|errno| explain::call("deregister memory", errno)),
+            _ => Ok(()),
+        }
+    }
+
     unsafe fn lend(
         &mut self,
-        _: ConnId,
+        conn: ConnId,
         registration: Registration,
         span: Span,
         _: Option<&Arc<Arena>>,
@@ -99,7 +112,13 @@ unsafe impl Rma for Port {
         let address = if by_address { span.as_ptr().addr() } else { offset } as u64;
         let is_remote = matches!(registered.access, Access::RemoteRead | Access::RemoteWrite);
         let key = registered.region.as_ref().filter(|_| is_remote)?.key()?;
+        self.connections.get_mut(conn.0)?.transfers.grants += 1;
+        self.device.grants += 1;
         Some(Grant { address, key, extra: 0 })
+    }
+
+    fn recall(&mut self, conn: ConnId, _: Grant) {
+        self.end_grants(conn, 1);
     }
 
     unsafe fn start(
@@ -184,8 +203,16 @@ impl Port {
         self.finished.push((transfer.op, error.map_or(Ok(()), Err)));
     }
 
-    /// Ends the transfers that were never posted.
+    fn end_grants(&mut self, conn: ConnId, most: usize) {
+        let Some(connection) = self.connections.get_mut(conn.0) else { return };
+        let ended = connection.transfers.grants.min(most);
+        connection.transfers.grants -= ended;
+        self.device.grants -= ended;
+    }
+
+    /// Ends the grants, and the transfers that were never posted.
     pub(super) fn cancel_transfers(&mut self, conn: ConnId) {
+        self.end_grants(conn, usize::MAX);
         let waiting = self.connections[conn.0].transfers.waiting.drain(..);
         let ended = || Err(disconnected("the connection has ended"));
         self.finished.extend(waiting.map(|transfer| (transfer.op, ended())));

@@ -235,6 +235,7 @@ fn wrong_provider_domain_or_key_is_an_error_that_names_it() {
     let setting = |domain: Option<&str>, key: Option<&str>| FabricConfig {
         domain: domain.map(Into::into),
         auth_key: key.map(Into::into),
+        ..FabricConfig::default()
     };
     for (at, config, kind, part) in [
         ("ofi+absent://", setting(None, None), ErrorKind::Unsupported, "no \"absent\" provider"),
