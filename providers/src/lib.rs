@@ -27,4 +27,7 @@ pub use table::{Table, TransportConfig, return_endpoint};
 
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
-pub use {datagram::fuzz::fuzz_datagrams, shm::fuzz::fuzz_ring, tcp::fuzz::fuzz_stream};
+pub use {
+    datagram::fuzz::fuzz_datagrams, fabric::fuzz::fuzz_fabric, gni::fuzz::fuzz_gni,
+    shm::fuzz::fuzz_ring, tcp::fuzz::fuzz_stream,
+};

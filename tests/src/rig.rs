@@ -1,6 +1,7 @@
 //! Engines for one transport and one way of making progress.
 
 use std::ops::Deref;
+use std::process::Command;
 use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -31,6 +32,8 @@ pub struct Rig {
     listen: String,
     /// How its engines make progress.
     pub mode: Mode,
+    /// Whether the transport gives each server a new address, whatever was asked for.
+    pub picks_its_address: bool,
     builder: Box<dyn Fn() -> Builder + Sync>,
 }
 
@@ -55,7 +58,12 @@ pub struct Pair {
 impl Rig {
     /// A rig whose servers listen at `listen`.
     pub fn new(listen: impl Into<String>, mode: Mode) -> Self {
-        Self { listen: listen.into(), mode, builder: Box::new(Engine::builder) }
+        Self {
+            listen: listen.into(),
+            mode,
+            picks_its_address: false,
+            builder: Box::new(Engine::builder),
+        }
     }
 
     /// Starts each engine from `builder`.
@@ -165,6 +173,28 @@ pub fn is_idle(engine: &EngineHandle) -> bool {
     let Counters { pending, serving, regions, pieces, buffered_bytes, quarantined_bytes, .. } =
         engine.stats().counters;
     [pending, serving, regions, pieces, buffered_bytes, quarantined_bytes] == [0; 6]
+}
+
+/// Runs the calling test again in a process of its own, and `test` there.
+pub fn alone(test: impl FnOnce()) {
+    alone_with(&[], test);
+}
+
+/// The same, with these variables in that process's environment.
+pub fn alone_with(variables: &[(&str, &str)], test: impl FnOnce()) {
+    const MARK: &str = "PETASOS_TEST_ALONE";
+    if std::env::var_os(MARK).is_some() {
+        return with_watchdog(test);
+    }
+    let mut child = Command::new(std::env::current_exe().unwrap());
+    child.args(["--include-ignored", "--nocapture", "--exact", thread::current().name().unwrap()]);
+    let output = child.env(MARK, "1").envs(variables.iter().copied()).output().unwrap();
+    let [said, complained] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
+    assert!(
+        output.status.success() && said.contains("1 passed"),
+        "{}{said}{complained}",
+        output.status
+    );
 }
 
 /// Runs a test, and ends the process with the test's name if it hangs.

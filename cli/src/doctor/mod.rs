@@ -3,7 +3,9 @@
 mod devices;
 mod iommu;
 mod limits;
+mod paths;
 mod probe;
+mod providers;
 mod tree;
 
 use std::fmt::Display;
@@ -95,6 +97,9 @@ pub fn run(args: Args) -> Outcome {
 fn examine(root: &Tree, fabric: &Result<FabricReport>) -> Vec<Finding> {
     let rdma = !devices::names(root).is_empty();
     let mut findings = libfabric(fabric, rdma);
+    let offered = fabric.iter().flat_map(|fabric| &fabric.providers);
+    let names: Vec<_> = offered.map(|provider| &*provider.name).collect();
+    findings.extend(providers::examine(root, &names, |name| std::env::var_os(name).is_some()));
     findings.extend(devices::examine(root));
     findings.extend([
         limits::locked_memory(root, rdma),

@@ -2,6 +2,7 @@
 
 use petasos::{Bytes, Error, ErrorKind, Result};
 
+use super::paths::{self, Path};
 use super::{Finding, Status};
 use crate::options::{Client, ClientOptions};
 use crate::output::{Outcome, Size};
@@ -32,9 +33,12 @@ pub fn run(
     };
     let peer = client.server.info().map_or("answered".into(), |info| info.to_string());
     record(Finding::ok("connect", peer))?;
+    let transport =
+        client.server.info().map(|info| info.transport().to_owned()).unwrap_or_default();
     for (name, test, sizes) in STEPS {
-        let mut largest = None;
+        let (mut largest, mut taken) = (None, Vec::new());
         for &size in sizes {
+            let before = client.engine.stats().counters;
             let (length, verify) = (Length::Operations(1), true);
             let plan = Plan { size, inflight: 1, length, verify, ..Plan::new(test) };
             if let (_, Err(error)) = plan.run(&client) {
@@ -44,8 +48,12 @@ pub fn run(
                 return record(finding.but(Status::Failed, cure(test, &error)));
             }
             largest = Some(Size(size));
+            taken.push((size, Path::between(&before, &client.engine.stats().counters)));
         }
         record(Finding::ok(name, format!("verified up to {}", largest.unwrap_or(Size(0)))))?;
+        if let Test::Pull | Test::Push = test {
+            record(paths::finding(name, &transport, &taken))?;
+        }
     }
     Ok(())
 }

@@ -48,6 +48,19 @@ fn doctor_passes_a_working_server() {
 }
 
 #[test]
+fn doctor_names_the_path_of_each_transfer() {
+    for (listen, path) in [
+        ("shm://", "64 KiB to 4 MiB one-sidedly"),
+        ("tcp://", "to 4 MiB in messages: this transport has no one-sided access"),
+    ] {
+        let out = Server::start(listen).client("doctor").ends_with(0).out;
+        for check in ["pull path: 8 B to 4097 B inside the call", "push path: "] {
+            assert!(out.lines().any(|line| line.contains(check) && line.contains(path)), "{out}");
+        }
+    }
+}
+
+#[test]
 fn doctor_gives_the_cure_for_a_server_that_has_gone() {
     let addr = Server::start("shm://").addr.clone();
     let out = petasos(&format!("doctor {addr}")).ends_with(1).out;

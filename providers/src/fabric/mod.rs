@@ -10,6 +10,8 @@ mod connected;
 mod contexts;
 mod device;
 mod explain;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod fuzz;
 #[cfg(test)]
 mod golden;
 mod names;
@@ -51,8 +53,8 @@ pub struct FabricConfig {
     pub domain: Option<String>,
     /// The domain's authorization key, in hexadecimal, for providers that have them.
     pub auth_key: Option<String>,
-    /// On Slingshot, which of the networks in `SLINGSHOT_VNIS` to use, counting from 0. Under Slurm
-    /// the first is the job step's own, and 1 is the one that all steps of the job share.
+    /// On Slingshot, which of the networks in `SLINGSHOT_VNIS` to use, counting from 0. A service and
+    /// clients that are different job steps need the one that the whole job shares.
     pub vni_index: Option<usize>,
 }
 

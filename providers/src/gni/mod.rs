@@ -3,6 +3,8 @@
 
 mod chained;
 mod framed;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod fuzz;
 mod layer;
 mod plan;
 mod strict;

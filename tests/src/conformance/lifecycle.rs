@@ -92,6 +92,10 @@ pub fn old_peer_reaches_a_restarted_server_and_old_handles_do_not(rig: &Rig) {
     let (addr, exposed) = (server.addr().clone(), server.expose_read(vec![1; 100]).unwrap());
     peer.pull(&exposed.handle(), vec![0; 100]).wait().unwrap();
     drop(server);
+    if rig.picks_its_address {
+        let restarted = rig.builder().listen(&addr).build();
+        return drop(refusal(restarted, ErrorKind::InvalidInput, "picks its own address"));
+    }
     let server = rig.drive(rig.builder().listen(&addr));
     serve_echo(&server);
     let _same_slot = server.expose_read(vec![2; 100]).unwrap();

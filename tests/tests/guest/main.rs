@@ -4,38 +4,14 @@ mod forks;
 mod old_kernel;
 mod signals;
 
-use std::process::Command;
-
 use petasos::{Engine, Pool};
 use petasos_tests::data::pattern;
-use petasos_tests::rig::with_watchdog;
+use petasos_tests::rig::alone;
 
 /// The transports that need no library.
 const OWN_TRANSPORTS: [&str; 5] =
     ["shm://", "tcp://127.0.0.1:0", "udp://127.0.0.1:0", "gni+shm://", "gni+tcp://127.0.0.1:0"];
 const LEN: usize = 1 << 20;
-
-/// Runs the calling test again in a process of its own, and `test` there.
-fn alone(test: impl FnOnce()) {
-    const MARK: &str = "PETASOS_TEST_ALONE";
-    if std::env::var_os(MARK).is_some() {
-        return with_watchdog(test);
-    }
-    let mut child = Command::new(std::env::current_exe().unwrap());
-    child.args([
-        "--include-ignored",
-        "--nocapture",
-        "--exact",
-        std::thread::current().name().unwrap(),
-    ]);
-    let output = child.env(MARK, "1").output().unwrap();
-    let [said, complained] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
-    assert!(
-        output.status.success() && said.contains("1 passed"),
-        "{}{said}{complained}",
-        output.status
-    );
-}
 
 /// Pulls from one of the owner's pool buffers, and pushes what came into another.
 fn move_pool_memory(owner: &Engine, pool: &Pool) {

@@ -1,0 +1,97 @@
+//! What each fabric needs of an engine, beyond the conformance suite.
+
+use petasos::{Builder, Engine, ErrorKind, Rpc};
+use petasos_tests::data::{assert_same, pattern};
+use petasos_tests::rig::{alone, alone_with, until};
+
+use crate::provider::controls;
+use crate::{CXI, EFA, OPX, VERBS, rig};
+
+const LEN: usize = 1 << 20;
+const PING: Rpc<(), ()> = Rpc::new("test.ping");
+/// Petasos sets this by itself, except on a host whose only fabric is Slingshot.
+pub const NO_CACHE: &[(&str, &str)] = &[("FI_MR_CACHE_MAX_COUNT", "0")];
+
+fn serve(builder: Builder) -> Engine {
+    let server = builder.build().unwrap();
+    server.register(PING, async |_, ()| Ok(())).unwrap();
+    server
+}
+
+#[test]
+fn pulls_are_one_sided_everywhere_and_pushes_where_closing_a_region_is_a_fence() {
+    alone_with(NO_CACHE, || {
+        for (listen, writes) in [(VERBS, true), (CXI, true), (EFA, false), (OPX, false)] {
+            let (pair, data) = (rig(listen).pair(), pattern(1, LEN));
+            let direct = || pair.client.stats().counters.bytes_direct as usize;
+            let from = pair.server.expose_read(data.clone()).unwrap();
+            let pulled = pair.peer.pull(&from.handle(), vec![0; LEN]).wait().unwrap();
+            assert_eq!(direct(), LEN, "{listen}");
+            let into = pair.server.expose_write(vec![0; LEN]).unwrap();
+            pair.peer.push(pulled, &into.handle()).wait().unwrap();
+            assert_eq!(direct(), if writes { 2 * LEN } else { LEN }, "{listen}");
+            assert_same(&into.reclaim().wait().unwrap(), &data, listen);
+        }
+    });
+}
+
+#[test]
+fn efa_survives_an_error_of_no_operation_and_reads_it() {
+    alone(|| {
+        let (server, client) = (serve(rig(EFA).listening()), rig(EFA).client());
+        let peer = client.peer(server.addr()).unwrap();
+        peer.call(PING, &()).wait().unwrap();
+        controls::report_stray_errors();
+        peer.call(PING, &()).wait().unwrap();
+        assert_eq!(controls::unread_events(), 0);
+    });
+}
+
+#[test]
+fn memory_whose_region_fails_to_close_is_quarantined() {
+    alone_with(NO_CACHE, || {
+        let (pair, memory) = (rig(VERBS).pair(), vec![0; LEN]);
+        controls::keep_open(&memory);
+        let into = pair.server.expose_write(memory).unwrap();
+        pair.peer.push(pattern(1, LEN), &into.handle()).wait().unwrap();
+        let error = into.reclaim().wait().unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Quarantined, "{error}");
+        assert_eq!(pair.server.stats().counters.quarantined_bytes, LEN as u64);
+    });
+}
+
+#[test]
+fn job_steps_on_slingshot_meet_on_the_network_that_they_choose() {
+    let job =
+        [("SLINGSHOT_VNIS", "5,9"), ("SLINGSHOT_DEVICES", "cxi1"), ("SLINGSHOT_SVC_IDS", "11")];
+    alone_with(&job, || {
+        // Service 10 of the other card, on network 9.
+        let server = serve(rig(CXI).listening().configure(|config| {
+            let key = [&10u32.to_ne_bytes()[..], &9u16.to_ne_bytes(), &[0; 2]].concat();
+            let key = key.iter().map(|byte| format!("{byte:02x}")).collect();
+            config.transports.fabric.auth_key = Some(key);
+        }));
+        let call = |index| {
+            let choose = |config: &mut petasos::Config| config.transports.fabric.vni_index = index;
+            let client = rig(CXI).builder().configure(choose).build()?;
+            Ok::<_, petasos::Error>(client.peer(server.addr())?.call(PING, &()).wait()?)
+        };
+        call(Some(1)).unwrap();
+        assert!(call(None).is_err() && call(Some(0)).is_err());
+        let error = call(Some(2)).unwrap_err();
+        assert!(error.to_string().contains("SLINGSHOT_VNIS has no such entry"), "{error}");
+    });
+}
+
+#[test]
+fn addresses_of_clients_that_have_left_are_removed() {
+    alone(|| {
+        let server = serve(rig(CXI).listening());
+        let client = rig(CXI).client();
+        let peer = client.peer(server.addr()).unwrap();
+        peer.call(PING, &()).wait().unwrap();
+        assert_eq!(controls::addresses(), 2);
+        drop((peer, client));
+        until(&server, || controls::addresses() == 0);
+    });
+}
