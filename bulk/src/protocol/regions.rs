@@ -52,6 +52,14 @@ struct Region {
     registrations: Registrations,
 }
 
+impl Region {
+    /// A peer may yet reach it, so it must never be reused, not even after the engine is gone.
+    fn strand(&mut self) {
+        self.stranded = true;
+        self.memory.leak();
+    }
+}
+
 #[derive(Clone, Copy)]
 enum Life {
     /// The local side of a transfer.
@@ -179,11 +187,8 @@ impl Regions {
         matches!(self.table.get(pin.region).expect(PINNED).life, Life::Retired(_))
     }
 
-    /// A peer may yet read it, so it must never be reused, not even after the engine is gone.
     pub fn strand(&mut self, pin: &Pin) {
-        let region = self.table.get_mut(pin.region).expect(PINNED);
-        region.stranded = true;
-        region.memory.leak();
+        self.table.get_mut(pin.region).expect(PINNED).strand();
     }
 
     /// Shuts peers out of a region, stops what touches it, and then gives its memory to `heir`.
@@ -226,14 +231,17 @@ impl Regions {
     }
 
     fn release(&mut self, id: RegionId, endpoints: &mut impl Endpoints) -> Option<Event> {
-        let Some(&Region { life: Life::Retired(heir), stranded, .. }) = self.table.get(id) else {
+        let Some(region @ &mut Region { life: Life::Retired(heir), .. }) = self.table.get_mut(id)
+        else {
             unreachable!("a region is released once, after it is retired")
         };
-        if stranded {
+        if !region.stranded && !deregister(std::mem::take(&mut region.registrations), endpoints) {
+            region.strand();
+        }
+        if region.stranded {
             return Some(Event::Stranded(heir));
         }
         let region = self.table.remove(id)?;
-        deregister(region.registrations, endpoints);
         self.quarantined -= region.memory.host_len();
         Some(Event::Released(heir, region.memory))
     }
@@ -293,11 +301,17 @@ impl Regions {
     }
 }
 
-fn deregister(registrations: Registrations, endpoints: &mut impl Endpoints) {
+/// Returns whether every peer is shut out.
+fn deregister(registrations: Registrations, endpoints: &mut impl Endpoints) -> bool {
+    let mut is_fenced = true;
     for ((endpoint, ..), registration) in registrations {
         if let (Some(rma), Ok(registration)) = (endpoints.rma(endpoint), registration) {
             // SAFETY: this endpoint made it, and nothing pins its memory any more.
-            unsafe { rma.deregister(registration) };
+            if let Err(error) = unsafe { rma.revoke(registration) } {
+                log!(warn, %error, "memory is quarantined, since peers may still reach it");
+                is_fenced = false;
+            }
         }
     }
+    is_fenced
 }
