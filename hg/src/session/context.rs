@@ -42,7 +42,7 @@ pub(crate) enum Intake {
 pub(crate) enum Event {
     /// One of our calls that had to wait now has this slot.
     Sent(OperationId, u16),
-    /// The provider has all of one of our one-way calls.
+    /// One of our one-way calls is with the provider, or is the next frame that it takes.
     Left(OperationId),
     /// The last frame of a long reply has come.
     Replied(OperationId, Payload),
