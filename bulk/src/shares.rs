@@ -44,6 +44,22 @@ impl<T> Shares<T> {
         free
     }
 
+    /// Changes how many may be in use. What is taken stays so.
+    pub fn set_capacity(&mut self, capacity: usize) {
+        self.capacity = capacity;
+    }
+
+    /// How many are taken.
+    pub fn taken(&self) -> usize {
+        self.taken
+    }
+
+    /// How many waiters are not those of stalled tenants.
+    pub fn healthy_waiters(&self) -> usize {
+        let of = |tenant: &Tenant| self.waiting.range((*tenant, 0)..=(*tenant, u64::MAX)).count();
+        self.waiting.len() - self.stalled.iter().map(of).sum::<usize>()
+    }
+
     /// Takes one beyond the capacity.
     pub fn overdraw(&mut self) {
         self.taken += 1;

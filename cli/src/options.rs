@@ -44,11 +44,18 @@ pub struct Client {
 impl ClientOptions {
     /// `target` is an address, or `@FILE`. The link is made by the first call.
     pub fn client(&self, target: &str) -> Result<Client> {
+        self.client_with(target, 1)
+    }
+
+    /// The same with a core for each of so many `links`, which the program's threads get in turn.
+    pub fn client_with(&self, target: &str, links: usize) -> Result<Client> {
         let mut config = self.engine.config()?;
+        config.cores = links;
         config.limits.timeout = self.timeout.unwrap_or(config.limits.timeout);
         let addr = addr_file::resolve(target, config.limits.timeout)?;
         // A second thread would only compete for the spinning one's core.
-        let engine = Engine::builder().background(!config.spin).config(config).build()?;
+        let background = !config.spin || links > 1 || !config.cpus.is_empty();
+        let engine = Engine::builder().background(background).config(config).build()?;
         Ok(Client { server: engine.peer(addr)?, engine })
     }
 }

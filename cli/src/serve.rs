@@ -21,6 +21,9 @@ pub struct Args {
     /// Write the address to this file too, for clients to use as @FILE
     #[arg(long, value_name = "FILE")]
     addr_file: Option<PathBuf>,
+    /// Serve from N cores, behind the one address [default: 1, or the config file's]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=512))]
+    cores: Option<u16>,
     /// Shut down when standard input ends, so as never to outlive the parent that holds it
     #[arg(long)]
     until_stdin_ends: bool,
@@ -29,10 +32,12 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Outcome {
-    // This thread does nothing but drive the engine, so it needs no other.
-    let builder = Engine::builder().config(args.engine.config()?).background(false);
-    let engine = args.addr.iter().fold(builder, Builder::listen).build()?;
-    service::register(&engine)?;
+    let mut config = args.engine.config()?;
+    config.cores = args.cores.map_or(config.cores, usize::from);
+    // This thread does nothing but drive the engine, so one core that is not pinned needs no other.
+    let background = config.cores > 1 || !config.cpus.is_empty();
+    let builder = Engine::builder().config(config).background(background);
+    let engine = args.addr.iter().fold(builder, Builder::listen).build_with(service::register)?;
     engine.shutdown_on_signals(GRACE)?;
     if args.until_stdin_ends {
         let engine = engine.handle();

@@ -36,10 +36,13 @@ pub struct Options {
     /// Another daemon, which must make each change too before it is acknowledged.
     #[arg(long, value_name = "TARGET")]
     replica: Option<String>,
+    /// How many cores serve the clients' links.
+    #[arg(long, value_name = "N", default_value = "1")]
+    cores: usize,
 }
 
-pub fn serve(Options { dir, addr, addr_file, replica }: Options) -> Result<()> {
-    let builder = Engine::builder().configure(|config| {
+pub fn serve(Options { dir, addr, addr_file, replica, cores }: Options) -> Result<()> {
+    let builder = Engine::builder().cores(cores).configure(|config| {
         config.workers = WORKERS;
         // Any daemon may be a replica, which connects to the client that a handle names.
         config.bulk.follow_handles = true;

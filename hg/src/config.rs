@@ -23,6 +23,12 @@ pub struct Config {
     /// Otherwise, how long a wait spins before it sleeps. Spins that keep failing are skipped. 100 µs.
     #[serde(with = "duration")]
     pub spin_time: Duration,
+    /// How many reactors serve links and run async handlers, each on a thread of its own; at most
+    /// 512. See [`Builder::cores`](crate::Builder::cores). 1.
+    pub cores: usize,
+    /// The CPUs that those threads are pinned to, one each in turn. They must be in the process's
+    /// affinity mask. None.
+    pub cpus: Vec<usize>,
     /// The threads that run blocking handlers. They start with the first such handler. 8.
     pub workers: usize,
     /// A file with a secret of 16 to 4096 bytes that every peer must prove that it knows. White
@@ -41,6 +47,8 @@ impl Default for Config {
         Self {
             spin: false,
             spin_time: Duration::from_micros(100),
+            cores: 1,
+            cpus: Vec::new(),
             workers: 8,
             secret_file: None,
             limits: Limits::default(),

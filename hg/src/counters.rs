@@ -15,6 +15,8 @@ pub struct Counters {
     pub one_way_calls_lost: u64,
     /// Calls from peers that no handler saw: expired, cancelled, over a limit, or during shutdown.
     pub calls_refused: u64,
+    /// Times that a handler kept its core from all other work for 100 ms or more.
+    pub handlers_blocked: u64,
     /// Bytes that transfers brought into this engine's memory, whichever side started them.
     pub bytes_received: u64,
     /// Bytes that transfers took from this engine's memory.
@@ -39,4 +41,18 @@ pub struct Counters {
     pub buffered_bytes: u64,
     /// Host memory that its user has given up or asked for, which a peer or device may still touch.
     pub quarantined_bytes: u64,
+}
+
+impl Counters {
+    /// The counts of two cores together.
+    pub(crate) fn plus(self, other: Self) -> Self {
+        macro_rules! sum {
+            ($($field:ident)*) => { Self { $($field: self.$field + other.$field),* } };
+        }
+        sum! {
+            calls_started calls_failed one_way_calls_lost calls_refused handlers_blocked
+            bytes_received bytes_sent bytes_direct fallbacks stale_completions
+            links pending serving regions pieces buffered_bytes quarantined_bytes
+        }
+    }
 }

@@ -41,6 +41,7 @@
 #![deny(unsafe_code)]
 
 pub mod addr_file;
+mod budget;
 mod bytes;
 mod codec;
 mod config;

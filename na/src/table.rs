@@ -100,6 +100,11 @@ fn locate(slot: u32) -> (usize, usize) {
 }
 
 impl<I: Id, T> Table<I, T> {
+    /// An empty table whose generations are all above `floor`, so that they differ from another's.
+    pub fn above(floor: u64) -> Self {
+        Self { generation: NonZeroU64::MIN.saturating_add(floor), ..Self::default() }
+    }
+
     /// Adds `value`.
     #[inline]
     pub fn insert(&mut self, value: T) -> I {

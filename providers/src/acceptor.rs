@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use petasos_na::Error;
 use petasos_na::fork::ParentOnly;
-use petasos_na::provider::Time;
+use petasos_na::provider::{Newcomer, Sink, Time};
 use socket2::Socket;
 
 use crate::poller::{Interest, Poller};
@@ -19,8 +19,13 @@ const BACKLOG: i32 = 1 << 16;
 const BATCH: usize = 32;
 const PAUSE: Duration = Duration::from_millis(100);
 
+/// A peer's connection, which does not block, and where it comes from.
+type Accepted = (ParentOnly<Socket>, Option<SocketAddr>);
+
 #[derive(Default)]
 pub(crate) struct Acceptor {
+    /// What was accepted here or on another core, and is this provider's to set up.
+    arrived: Vec<Accepted>,
     listeners: Vec<ParentOnly<Socket>>,
     /// While set, the listeners are out of the poller and newcomers wait in the backlog.
     paused_until: Option<Time>,
@@ -36,12 +41,24 @@ impl Acceptor {
         Ok(())
     }
 
-    /// The connections that are waiting. They do not block.
-    pub fn accept(
-        &mut self,
-        poller: &Poller,
-        now: Time,
-    ) -> Vec<(ParentOnly<Socket>, Option<SocketAddr>)> {
+    /// Accepts the connections that are waiting. Those that `sink` does not pass on have arrived.
+    pub fn accept(&mut self, poller: &Poller, now: Time, sink: &mut dyn Sink) {
+        for accepted in self.take_waiting(poller, now) {
+            sink.pass_on(Box::new(accepted)).into_iter().for_each(|kept| self.adopt(kept));
+        }
+    }
+
+    pub fn adopt(&mut self, newcomer: Newcomer) {
+        self.arrived.extend(newcomer.downcast().ok().map(|accepted| *accepted));
+    }
+
+    /// Takes the connections that have arrived.
+    #[inline]
+    pub fn arrivals(&mut self) -> Option<Vec<Accepted>> {
+        (!self.arrived.is_empty()).then(|| std::mem::take(&mut self.arrived))
+    }
+
+    fn take_waiting(&mut self, poller: &Poller, now: Time) -> Vec<Accepted> {
         let mut accepted = Vec::new();
         for listener in &self.listeners {
             for _ in 0..BATCH {
@@ -90,9 +107,9 @@ impl Acceptor {
         is_over
     }
 
-    /// When [`resume`](Self::resume) has something to do.
+    /// When there are arrivals, or [`resume`](Self::resume) has something to do.
     pub fn due(&self) -> Time {
-        self.paused_until.unwrap_or(Time::NEVER)
+        if self.arrived.is_empty() { self.paused_until.unwrap_or(Time::NEVER) } else { Time::ZERO }
     }
 }
 

@@ -11,6 +11,11 @@ use rustix::event::{PollFd, PollFlags, poll};
 /// Longer than any step takes on a busy machine or under emulation.
 pub const PATIENCE: Duration = Duration::from_secs(240);
 
+/// How many cores an engine has unless its test says: `PETASOS_TEST_CORES`, or else 1.
+pub fn cores() -> usize {
+    std::env::var("PETASOS_TEST_CORES").map_or(1, |text| text.parse().unwrap())
+}
+
 /// How a rig's engines make progress.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
@@ -55,7 +60,7 @@ pub struct Pair {
 impl Rig {
     /// A rig whose servers listen at `listen`.
     pub fn new(listen: impl Into<String>, mode: Mode) -> Self {
-        Self { listen: listen.into(), mode, builder: Box::new(Engine::builder) }
+        Self { listen: listen.into(), mode, builder: Box::new(|| Engine::builder().cores(cores())) }
     }
 
     /// Starts each engine from `builder`.

@@ -61,6 +61,7 @@ pub struct Memory {
     borrowed: bool,
 }
 
+#[derive(Clone)]
 enum Storage {
     /// Each segment with its offset in the whole. None is empty.
     Host(SmallVec<[(u64, Span); 1]>),
@@ -133,6 +134,16 @@ impl Memory {
             [only] => Some(only.into()),
             ref several => Some(several.concat().into()),
         }
+    }
+
+    /// A second view of exposed memory, for another core.
+    ///
+    /// # Safety
+    ///
+    /// Only peers' fragments and atomics go through the views. They copy bytes and never act on
+    /// them, so those that overlap a push leave or see a mix, as they do beside a one-sided write.
+    pub(crate) unsafe fn mirror(&self) -> Box<Self> {
+        Box::new(Self { storage: self.storage.clone(), owner: self.owner.clone(), ..*self })
     }
 
     /// Keeps the owner of the bytes alive for ever.

@@ -3,6 +3,7 @@
 use petasos_na::Error;
 use petasos_na::provider::{ConnId, Direct, Rma};
 
+use super::directory::Lease;
 use super::frames::Side;
 use crate::ids::{LinkId, OperationId};
 use crate::memory::Memory;
@@ -55,4 +56,10 @@ pub enum Event {
     Failed(OperationId, Error, bool),
     /// A fragment's region was retired: call [`Transfers::interrupt`](super::Transfers::interrupt).
     Interrupt(FragmentId),
+    /// This core has a mirror of a region that was retired: call its
+    /// [`retire_mirror`](super::Resources::retire_mirror).
+    Mirrored(usize, Lease),
+    /// Nothing touches a mirror any more. Drop its view, if that is given, and only then call its
+    /// home's [`end_lease`](super::Resources::end_lease).
+    MirrorEnded(Lease, Option<Box<Memory>>),
 }

@@ -16,6 +16,7 @@
 //! frames come out of it, and [`Event`]s out of the [`Resources`] that all links share.
 
 mod cutter;
+mod directory;
 mod events;
 mod fragment;
 mod frames;
@@ -35,6 +36,7 @@ use petasos_na::frame::{Head, violation};
 use petasos_na::provider::{Rma, Time};
 use petasos_na::{Error, Payload, Result};
 
+pub use self::directory::{Directory, Lease};
 pub use self::events::{Endpoints, Event, FragmentId, Path};
 use self::fragment::{Context, Fragment, Queues, Step};
 use self::frames::Side;

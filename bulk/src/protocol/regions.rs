@@ -10,6 +10,7 @@ use petasos_na::table::{Id, Table, id};
 use petasos_na::{Error, ErrorKind, Result, log};
 use slab::Slab;
 
+use super::directory::{Directory, Lease};
 use super::events::{Endpoints, Event, FragmentId};
 use crate::ids::OperationId;
 use crate::key::Key;
@@ -52,6 +53,13 @@ struct Region {
     registrations: Registrations,
 }
 
+impl Region {
+    fn new(memory: Box<Memory>, life: Life) -> Self {
+        let (pins, registrations) = Default::default();
+        Self { memory, life, pins, stranded: false, registrations }
+    }
+}
+
 #[derive(Clone, Copy)]
 enum Life {
     /// The local side of a transfer.
@@ -78,6 +86,13 @@ pub(super) struct Regions {
     arenas: BTreeMap<usize, (Arc<Arena>, Registrations)>,
     due: VecDeque<Due>,
     quarantined: u64,
+    /// In an engine with several cores.
+    directory: Option<Directory>,
+    /// The mirrors of other cores' regions: by the number in their keys, and once they are retired.
+    mirrors: BTreeMap<u32, RegionId>,
+    leases: BTreeMap<RegionId, Lease>,
+    /// How many mirrors there are in all, and their part of `quarantined`.
+    mirrored: (u64, u64),
 }
 
 pub(super) fn revoked() -> Error {
@@ -87,8 +102,13 @@ pub(super) fn revoked() -> Error {
 const PINNED: &str = "a pin keeps its region";
 
 impl Regions {
-    pub fn len(&self) -> usize {
-        self.table.len()
+    /// The number of regions and their quarantined bytes. Mirrors are counted at their homes.
+    pub fn own(&self) -> (u64, u64) {
+        (self.table.len() as u64 - self.mirrored.0, self.quarantined - self.mirrored.1)
+    }
+
+    pub fn join(&mut self, directory: Directory) {
+        self.directory = Some(directory);
     }
 
     /// The host memory of the retired regions.
@@ -97,14 +117,7 @@ impl Regions {
     }
 
     pub fn add(&mut self, memory: Box<Memory>) -> RegionId {
-        let (pins, registrations) = Default::default();
-        self.table.insert(Region {
-            memory,
-            life: Life::Private,
-            pins,
-            stranded: false,
-            registrations,
-        })
+        self.table.insert(Region::new(memory, Life::Private))
     }
 
     pub fn expose(
@@ -114,9 +127,38 @@ impl Regions {
         secret: [u8; 16],
     ) -> (RegionId, Key) {
         let (len, id) = (memory.size().into(), self.add(memory));
-        let key = Key { region: id.slot().into(), start: 0.into(), len, secret };
-        self.table.get_mut(id).into_iter().for_each(|it| it.life = Life::Exposed(key, to));
+        let number = self.directory.as_ref().map_or(id.slot(), |it| it.number(id.slot()));
+        let key = Key { region: number.into(), start: 0.into(), len, secret };
+        if let Some(region) = self.table.get_mut(id) {
+            region.life = Life::Exposed(key, to);
+            self.directory.iter().for_each(|it| it.publish(key, to, &region.memory));
+        }
         (id, key)
+    }
+
+    /// The slot of the region that `key` claims to open. Another core's gets a mirror here.
+    fn find(&mut self, key: Key) -> Option<u32> {
+        let number = key.region.get();
+        let Some(directory) = &self.directory else { return Some(number) };
+        let known = directory.slot(number).or_else(|| Some(self.mirrors.get(&number)?.slot()));
+        known.or_else(|| {
+            let mirror = directory.mirror(key, |memory, whole, to| {
+                self.table.insert(Region::new(memory, Life::Exposed(whole, to)))
+            })?;
+            self.mirrors.insert(number, mirror);
+            self.mirrored.0 += 1;
+            Some(mirror.slot())
+        })
+    }
+
+    pub fn retire_mirror(&mut self, lease: Lease) {
+        let id = lease.mirror;
+        if let Some(Region { life: Life::Exposed(key, _), memory, .. }) = self.table.get(id) {
+            self.mirrors.remove(&key.region.get());
+            self.mirrored.1 += memory.host_len();
+        }
+        self.leases.insert(id, lease);
+        self.retire(id, None);
     }
 
     pub fn get(&self, id: RegionId) -> Option<&Memory> {
@@ -130,7 +172,8 @@ impl Regions {
         range: Range<u64>,
         wanted: Permission,
     ) -> Result<(RegionId, &Memory)> {
-        let (id, region) = self.table.occupant_mut(key.region.get()).ok_or_else(revoked)?;
+        let slot = self.find(key).ok_or_else(revoked)?;
+        let (id, region) = self.table.occupant_mut(slot).ok_or_else(revoked)?;
         let Life::Exposed(whole, permission) = region.life else { return Err(revoked()) };
         if !key.comes_from(whole) {
             return Err(revoked());
@@ -187,6 +230,15 @@ impl Regions {
     pub fn retire(&mut self, id: RegionId, heir: Option<OperationId>) {
         let region = self.table.get_mut(id).filter(|it| !matches!(it.life, Life::Retired(_)));
         let Some(region) = region else { return };
+        if let (Life::Exposed(key, _), Some(directory)) = (region.life, &self.directory)
+            && directory.slot(key.region.get()).is_some()
+        {
+            for (core, mirror) in directory.withdraw(key) {
+                let pin = Pin { region: id, index: region.pins.insert(None) };
+                let lease = Lease { home: directory.core(), pin, mirror, stranded: false };
+                self.due.push_back(Due::Tell(Event::Mirrored(core, lease)));
+            }
+        }
         region.life = Life::Retired(heir);
         self.quarantined += region.memory.host_len();
         if region.pins.is_empty() {
@@ -228,15 +280,19 @@ impl Regions {
         else {
             unreachable!("a region is released once, after it is retired")
         };
+        let lease = self.leases.remove(&id).map(|lease| Lease { stranded, ..lease });
         if stranded {
             // A peer may yet read it, so it must never be reused, not even after the engine is gone.
             memory.leak();
-            return Some(Event::Stranded(heir));
+            return Some(lease.map_or(Event::Stranded(heir), |it| Event::MirrorEnded(it, None)));
         }
         let region = self.table.remove(id)?;
         deregister(region.registrations, endpoints);
-        self.quarantined -= region.memory.host_len();
-        Some(Event::Released(heir, region.memory))
+        let len = region.memory.host_len();
+        self.quarantined -= len;
+        let Some(lease) = lease else { return Some(Event::Released(heir, region.memory)) };
+        self.mirrored = (self.mirrored.0 - 1, self.mirrored.1 - len);
+        Some(Event::MirrorEnded(lease, Some(region.memory)))
     }
 
     pub fn add_arena(&mut self, arena: Arc<Arena>) {

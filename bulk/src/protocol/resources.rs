@@ -7,6 +7,7 @@ use petasos_na::log;
 use petasos_na::provider::{Arena, Direct, Fence, OpId};
 use petasos_na::table::Table;
 
+use super::directory::{Directory, Lease};
 use super::events::{Endpoints, Event, FragmentId};
 use super::regions::{Permission, Pin, RegionId, Regions};
 use super::staging::{Staging, StagingJob};
@@ -58,6 +59,24 @@ impl Resources {
     pub unsafe fn new(window: u64, max_quarantine: u64) -> Self {
         let (regions, staging, in_flight, jobs, traffic) = Default::default();
         Self { regions, staging, in_flight, jobs, traffic, window, max_quarantine }
+    }
+
+    /// Shares what is exposed from now on with the other cores of `directory`.
+    pub fn join(&mut self, directory: Directory) {
+        self.regions.join(directory);
+    }
+
+    /// Acts on another core's [`Event::Mirrored`].
+    pub fn retire_mirror(&mut self, lease: Lease) {
+        self.regions.retire_mirror(lease);
+    }
+
+    /// Acts on another core's [`Event::MirrorEnded`].
+    pub fn end_lease(&mut self, lease: Lease) {
+        if lease.stranded {
+            self.regions.strand(&lease.pin);
+        }
+        self.regions.unpin(lease.pin);
     }
 
     /// Exposes `memory` to whoever is given the key, which has this random secret.
@@ -135,7 +154,7 @@ impl Resources {
 
     /// The counts as they stand.
     pub fn traffic(&self) -> Traffic {
-        let (regions, quarantined_bytes) = (self.regions.len() as u64, self.regions.quarantined());
+        let (regions, quarantined_bytes) = self.regions.own();
         Traffic { regions, quarantined_bytes, ..self.traffic }
     }
 

@@ -1,6 +1,7 @@
 //! The workloads that move no bulk data: echo calls and atomics.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use petasos::{Bytes, CallError, Peer, Pending, RemoteWord, Result};
 
@@ -9,12 +10,13 @@ use super::measure::Workload;
 use super::memory::heap;
 use crate::options::Client;
 use crate::pattern::{Pattern, compare, mismatch};
-use crate::service::{COUNTER, ECHO};
+use crate::service::{COUNTER, ECHO, WORK};
 
 pub struct Echo<'a> {
     server: &'a Peer,
     /// A call copies its arguments, so one payload serves all that are in flight.
     payload: Bytes,
+    work: Option<Duration>,
     verify: bool,
     started: u64,
     finished: u64,
@@ -23,7 +25,14 @@ pub struct Echo<'a> {
 impl<'a> Echo<'a> {
     pub fn new(client: &'a Client, plan: &Plan) -> Result<Self> {
         let payload = heap(plan.size, plan.inflight)?.into();
-        Ok(Self { server: &client.server, payload, verify: plan.verify, started: 0, finished: 0 })
+        Ok(Self {
+            server: &client.server,
+            payload,
+            work: plan.work,
+            verify: plan.verify,
+            started: 0,
+            finished: 0,
+        })
     }
 }
 
@@ -36,7 +45,10 @@ impl Workload for Echo<'_> {
             Pattern::of(self.started).fill(0, &mut self.payload);
             self.started += 1;
         }
-        Ok(self.server.call(ECHO, &self.payload).start())
+        Ok(match self.work {
+            None => self.server.call(ECHO, &self.payload).start(),
+            Some(work) => self.server.call(WORK, &(work, self.payload.clone())).start(),
+        })
     }
 
     #[inline]

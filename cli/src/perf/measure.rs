@@ -37,6 +37,7 @@ pub enum Length {
 
 pub struct Measurement {
     pub operations: u64,
+    began: Option<Instant>,
     pub elapsed: Duration,
     /// From the start of an operation's batch until its result is taken, in nanoseconds.
     pub latencies: Histogram<u64>,
@@ -49,11 +50,26 @@ impl Measurement {
         const HOUR: u64 = 3_600_000_000_000;
         Self {
             operations: 0,
+            began: None,
             elapsed: Duration::ZERO,
             latencies: Histogram::new_with_max(HOUR, 3).expect("the bounds are valid"),
             client_cpu: Duration::ZERO,
             server_cpu: Duration::ZERO,
         }
+    }
+
+    /// Takes in what another thread measured meanwhile. The time runs from the first one's start to
+    /// the last one's end, and each has measured the CPU time of the whole process.
+    pub fn merge(&mut self, other: &Self) {
+        let spans = [&*self, other].map(|it| it.began.map(|began| (began, began + it.elapsed)));
+        let whole = spans.into_iter().flatten().reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
+        if let Some((began, ended)) = whole {
+            (self.began, self.elapsed) = (Some(began), ended - began);
+        }
+        self.operations += other.operations;
+        self.latencies += &other.latencies;
+        self.client_cpu = self.client_cpu.max(other.client_cpu);
+        self.server_cpu = self.server_cpu.max(other.server_cpu);
     }
 }
 
@@ -124,6 +140,6 @@ fn repeat<W: Workload>(
         Ok(())
     };
     let result = batches();
-    into.elapsed = start.elapsed();
+    (into.began, into.elapsed) = (Some(start), start.elapsed());
     result
 }

@@ -17,6 +17,9 @@ pub struct Report {
     transport: Option<String>,
     size: u64,
     inflight: usize,
+    links: usize,
+    threads: usize,
+    work_us: f64,
     memory: Option<Memory>,
     offset: u64,
     verified: bool,
@@ -46,6 +49,9 @@ impl Report {
             transport: client.server.info().map(|info| info.transport().into()),
             size: plan.size,
             inflight: plan.inflight,
+            links: plan.links,
+            threads: plan.threads,
+            work_us: plan.work.unwrap_or_default().as_secs_f64() * 1e6,
             memory: matches!(plan.test, Test::Pull | Test::Push).then_some(plan.memory),
             offset: plan.offset,
             verified: plan.verify && error.is_none(),
@@ -68,7 +74,12 @@ impl Report {
         if with_heading {
             let transport = self.transport.as_deref().unwrap_or("a link that has ended");
             let verified = if self.verified { ", verified" } else { "" };
-            output::line(format!("over {transport}, {} in flight{verified}", self.inflight))?;
+            let Self { inflight, threads, links, .. } = self;
+            let each = match threads {
+                1 => String::new(),
+                _ => format!(" on each of {threads} threads, links: {links}"),
+            };
+            output::line(format!("over {transport}, {inflight} in flight{each}{verified}"))?;
             let titles =
                 ["ops", "ops/s", "MiB/s", "mean us", "p50 us", "p99 us", "cpu us", "srv cpu us"];
             row("size", titles)?;

@@ -16,6 +16,9 @@ use self::buffers::Buffers;
 use crate::pattern::Pattern;
 
 pub const ECHO: Rpc<Bytes, Bytes> = Rpc::new("petasos.echo");
+/// The same, after the async handler has computed for this long, or for [`MAX_WORK`].
+pub const WORK: Rpc<(Duration, Bytes), Bytes> = Rpc::new("petasos.work");
+pub const MAX_WORK: Duration = Duration::from_millis(50);
 /// The server reads the memory, and checks it against the pattern if there is one.
 pub const PULL: Rpc<(RemoteRead, Option<Pattern>), ()> = Rpc::new("petasos.pull");
 /// The server writes the memory: with the pattern, or else with whatever its buffers hold.
@@ -32,8 +35,20 @@ pub fn cpu_time() -> Duration {
     clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
 }
 
+/// Keeps a CPU busy. Time that this thread spends waiting for one does not count.
+fn compute(time: Duration) {
+    let used =
+        || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or(Duration::MAX);
+    let end = used().saturating_add(time);
+    while used() < end {}
+}
+
 pub fn register(engine: &EngineHandle) -> Result<()> {
     engine.register(ECHO, async |_, bytes| Ok(bytes))?;
+    engine.register(WORK, async |_, (time, bytes)| {
+        compute(time.min(MAX_WORK));
+        Ok(bytes)
+    })?;
     engine.register(CPU_TIME, async |_, ()| Ok(cpu_time()))?;
     register_transfers(engine)?;
     register_counter(engine)

@@ -141,3 +141,23 @@ fn buffers_that_cannot_fit_are_an_error() {
         server.client(&format!("perf {test} --size 900TiB")).ends_with(1).complains("memory");
     }
 }
+
+#[test]
+fn links_and_threads_share_a_count_against_several_cores() {
+    for transport in ["shm", "udp"] {
+        let server = Server::start(&format!("{transport}:// --cores 2"));
+        for test in ["rate --threads 5", "pull --size 300000", "push --size 300000", "atomic"] {
+            let report = &verified(&server, &format!("{test} --links 3 --inflight 4"), 103)[0];
+            assert_eq!(report["links"], 3);
+        }
+        let report = &verified(&server, "rate --links 2 --inflight 4 --work 2ms", 40)[0];
+        assert!(report["server_cpu_us_per_op"].as_f64().unwrap() >= 1000.0, "{report}");
+        for (args, cause) in [
+            ("rate --links 3 --threads 2", "each link needs a thread"),
+            ("pull --work 1ms", "latency and rate only"),
+            ("rate --work 1h", "at most 50ms"),
+        ] {
+            server.client(&format!("perf {args}")).ends_with(2).complains(cause);
+        }
+    }
+}

@@ -5,16 +5,20 @@ use std::future::Future;
 use std::io::Read;
 use std::path::Path;
 use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
 
 use petasos_na::provider::{addr_of, endpoints};
 use petasos_na::{Addr, Error, ErrorKind, Result, ToAddr};
 use petasos_providers::{Table, return_endpoint};
 
 use super::dispatch::Dispatcher;
-use super::domain::Domain;
+use super::domain::{Detacher, Domain};
+use super::lending::{Lender, Load};
 use super::{Engine, EngineHandle, Sim};
 use crate::config::Config;
-use crate::reactor::{Background, Options, Reactor};
+use crate::reactor::state::{MAX_CORES, Service};
+use crate::reactor::{Anchors, Options, Pinning, Reactor};
 
 /// A call's handler, for the executor given to [`Builder::spawner`].
 pub type HandlerTask = Pin<Box<dyn Future<Output = ()> + Send>>;
@@ -85,8 +89,24 @@ impl Builder {
         self
     }
 
+    /// Sets how many cores the engine uses, behind one address: 1 by default.
+    ///
+    /// Each is a reactor with its own thread and its own links. Handlers, pools, exposed memory,
+    /// limits and statistics are the whole engine's. The handlers of different peers' calls may then
+    /// run at the same time; those of one link's calls still start in order, one after another.
+    ///
+    /// ```
+    /// let server = petasos::Engine::builder().listen("tcp://").cores(4).build()?;
+    /// # Ok::<(), petasos::Error>(())
+    /// ```
+    pub fn cores(self, cores: usize) -> Self {
+        self.configure(|config| config.cores = cores)
+    }
+
     /// Sets whether a background thread drives the engine while no thread waits on it, as it does
     /// by default. Without one, nothing happens outside `wait`, `block_on` and `progress`.
+    ///
+    /// Of several [`cores`](Self::cores) this is about the first. The others always have a thread.
     pub fn background(mut self, background: bool) -> Self {
         self.background = background;
         self
@@ -109,31 +129,60 @@ impl Builder {
     /// Register handlers here if clients may know the address already, as after a restart. With
     /// [`build`](Self::build), a call that comes before its handler fails with `UnknownRpc`.
     pub fn build_with(self, prepare: impl FnOnce(&EngineHandle) -> Result<()>) -> Result<Engine> {
-        let config = self.config;
-        if !(1..=MAX_WORKERS).contains(&config.workers) {
-            let text = format!("workers must be from 1 to {MAX_WORKERS}");
+        let mut config = self.config;
+        let counts = [("workers", config.workers, MAX_WORKERS), ("cores", config.cores, MAX_CORES)];
+        if let Some((name, _, most)) = counts.iter().find(|(_, it, most)| !(1..=*most).contains(it))
+        {
+            let text = format!("{name} must be from 1 to {most}");
             return Err(Error::new(ErrorKind::InvalidInput, text));
         }
-        let table = Table::new(config.transports.clone(), config.spin, config.limits.bulk_window);
-        let facing = self.facing.into_iter().map(|server| facing(&table, &server?));
+        // The cores from this one on have threads.
+        let threaded =
+            if self.sim.is_some() { config.cores } else { usize::from(!self.background) };
+        let pinning = Pinning::new(&config.cpus, threaded)?;
+        if config.cores > 1 && config.cores > pinning.room() {
+            // A core that spins would keep one that has work off its CPU.
+            (config.spin, config.spin_time) = (false, Duration::ZERO);
+        }
+        let table =
+            || Table::new(config.transports.clone(), config.spin, config.limits.bulk_window);
+        let facing = self.facing.into_iter().map(|server| facing(&table(), &server?));
         let options = Options {
             listen: self.listen.into_iter().chain(facing).collect::<Result<_>>()?,
-            transports: Box::new(table),
+            transports: (0..config.cores).map(|_| Box::new(table()) as _).collect(),
             secret: config.secret_file.as_deref().map(read_secret).transpose()?,
             world: None,
+            pinning,
             config,
         };
-        let (reactor, background) = match self.sim {
-            Some(sim) => (sim.admit(options)?, false),
-            None => (Reactor::new(options)?, self.background),
+        let reactors = match self.sim {
+            Some(sim) => sim.admit(options)?,
+            None => Reactor::for_engine(options)?,
         };
-        let handle = EngineHandle(Domain::new(reactor.clone(), self.spawner));
-        let mut engine = Engine { handle, background: None };
-        reactor.lock()?.state.service = Some(Box::new(Dispatcher::new(engine.handle())));
+        let domain = Domain::new(Anchors::new(reactors, threaded == 0), self.spawner);
+        let mut engine = Engine { handle: EngineHandle(domain.seat(0)), background: Vec::new() };
+        attach_services(&domain, threaded)?;
+        // No peer reaches the other cores until the first runs.
+        engine.start_threads(threaded.max(1)..domain.anchors.len())?;
         prepare(&engine)?;
-        engine.background = background.then(|| Background::start(&reactor)).transpose()?;
+        engine.start_threads(threaded..1)?;
         Ok(engine)
     }
+}
+
+/// Gives each core what it hands its peers' calls to.
+fn attach_services(domain: &Arc<Domain>, threaded: usize) -> Result<()> {
+    let detacher = Arc::new(Detacher(domain.clone()));
+    let loads: Arc<[_]> = (0..domain.anchors.len()).map(|it| Load::new(it >= threaded)).collect();
+    for (core, anchor) in domain.anchors.iter().enumerate() {
+        let dispatcher = Dispatcher::new(EngineHandle(domain.seat(core)), core, detacher.clone());
+        let service: Box<dyn Service> = match loads.len() {
+            1 => Box::new(dispatcher),
+            _ => Box::new(Lender::new(dispatcher, core, loads.clone())),
+        };
+        anchor.lock()?.state.service = Some(service);
+    }
+    Ok(())
 }
 
 /// One endpoint for each of the server's transports that this host has.

@@ -24,6 +24,7 @@ pub struct Call {
 }
 
 /// What the calls of one peer have in common, so that each counts one reference.
+#[repr(align(128))]
 pub(super) struct Caller {
     pub engine: EngineHandle,
     pub info: Arc<PeerInfo>,

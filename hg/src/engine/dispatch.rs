@@ -10,6 +10,7 @@ use zerocopy::FromBytes;
 
 use super::answer::{Serving, contain};
 use super::call::Caller;
+use super::domain::Detacher;
 use super::registry::{Entry, Handler};
 use super::stats::Sampler;
 use super::{EngineHandle, Peer, PeerEvent};
@@ -20,18 +21,22 @@ use crate::session::PeerInfo;
 
 /// A batch that has taken this long leaves its other requests to later rounds, where they take turns
 /// with what has come meanwhile.
-const SLICE: Duration = Duration::from_millis(2);
+pub(super) const SLICE: Duration = Duration::from_millis(2);
 /// A call with less time than this to spare is checked against the clock itself.
 const NEAR: Duration = Duration::from_secs(1);
 
 /// The reactor holds this until it closes.
 pub(super) struct Dispatcher {
-    engine: EngineHandle,
+    /// At the core of the requests' links.
+    pub engine: EngineHandle,
+    /// The core that runs this, with its own copies of the handlers.
+    core: usize,
+    _detacher: Arc<Detacher>,
     /// The RPC and the sender of the last request, which are mostly those of the next.
     entry: Option<Arc<Entry>>,
     caller: Option<Arc<Caller>>,
     /// The clock as it was last read, and when the batch's slice ends.
-    now: Time,
+    pub now: Time,
     end: Time,
 }
 
@@ -41,8 +46,21 @@ fn header(request: &Request) -> Option<Header> {
 }
 
 impl Dispatcher {
-    pub fn new(engine: EngineHandle) -> Self {
-        Self { engine, entry: None, caller: None, now: Time::ZERO, end: Time::ZERO }
+    pub fn new(engine: EngineHandle, core: usize, _detacher: Arc<Detacher>) -> Self {
+        Self {
+            engine,
+            core,
+            _detacher,
+            entry: None,
+            caller: None,
+            now: Time::ZERO,
+            end: Time::ZERO,
+        }
+    }
+
+    /// One that runs on another core, for the same links.
+    pub fn for_core(&self, core: usize) -> Self {
+        Self::new(self.engine.clone(), core, self._detacher.clone())
     }
 
     #[inline]
@@ -51,7 +69,7 @@ impl Dispatcher {
         let header = header(request).ok_or_else(short)?;
         match self.entry.take() {
             Some(entry) if entry.header == header && !entry.is_retired() => Ok(entry),
-            _ => self.engine.0.attached(|attached| attached.registry.find(header)),
+            _ => self.engine.0.registry(self.core).find(header),
         }
     }
 
@@ -71,6 +89,11 @@ impl Dispatcher {
                 }
             }
         });
+        let now = self.engine.0.anchor.coarse_time();
+        if now > self.end {
+            self.engine.0.check_blocked(entry.name, now - self.now);
+            self.now = self.now.max(now);
+        }
     }
 
     /// If it may not, it is either answered or left unserved.
@@ -113,7 +136,9 @@ impl Dispatcher {
             serving.answer(Err(error));
         }
         let time = started.map(|started| {
-            self.now = reactor.now();
+            let before = std::mem::replace(&mut self.now, reactor.now());
+            // This takes in the calls since the last that was timed, as one of them may have blocked.
+            self.engine.0.check_blocked(entry.name, self.now - before);
             self.now - started
         });
         sampler.record(&entry.tally, time, serving.succeeded);
@@ -153,11 +178,5 @@ impl Service for Dispatcher {
         {
             let _ = catch(|| observer(event.clone()));
         }
-    }
-}
-
-impl Drop for Dispatcher {
-    fn drop(&mut self) {
-        self.engine.0.detach();
     }
 }

@@ -1,67 +1,154 @@
-//! The domain: what a program has attached to its engine, and the reactor that serves it.
+//! The domain: what a program has attached to its engine, and the reactors that serve it.
 //!
-//! A small call takes no lock on it.
+//! A small call takes no lock that another core takes, and counts references only to its own [`Seat`].
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::collections::BTreeSet;
+use std::ops::Deref;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use petasos_na::{Result, catch};
+use petasos_na::{Result, catch, log};
 
 use super::builder::Spawner;
 use super::registry::Registry;
 use super::signals::Watcher;
 use super::{PeerEvent, lock};
+use crate::counters::Counters;
 use crate::reactor::state::closed;
-use crate::reactor::{Anchor, Reactor};
+use crate::reactor::{Anchor, Anchors};
+
+/// A handler that runs for this long without waiting has blocked its core.
+pub(super) const BLOCKED: Duration = Duration::from_millis(100);
+
+/// The domain, as seen from one core.
+#[repr(align(128))]
+pub(super) struct Seat {
+    pub anchor: Arc<Anchor>,
+    pub domain: Arc<Domain>,
+}
+
+impl Deref for Seat {
+    type Target = Domain;
+
+    #[inline]
+    fn deref(&self) -> &Domain {
+        &self.domain
+    }
+}
 
 pub(super) struct Domain {
-    pub anchor: Arc<Anchor>,
+    pub anchors: Anchors,
     pub spawner: Option<Spawner>,
+    /// Each core has its own copy of each handler. They change together, under `attached`.
+    registries: Box<[OwnLine<Mutex<Registry>>]>,
     /// `None` once the engine has closed: handlers may hold handles to it, and must be let go.
     attached: Mutex<Option<Attached>>,
     /// The threads that watch for signals. They end when that is let go.
     threads: Mutex<Vec<JoinHandle<()>>>,
     shutting_down: AtomicBool,
+    /// How often a handler has blocked its core, and the RPCs that have been logged for it.
+    blocked: (AtomicU64, Mutex<BTreeSet<&'static str>>),
 }
 
 #[derive(Default)]
+#[repr(align(128))]
+struct OwnLine<T>(T);
+
+#[derive(Default)]
 pub(super) struct Attached {
-    pub registry: Registry,
     pub observers: Vec<Arc<dyn Fn(PeerEvent) + Send + Sync>>,
     pub signals: Vec<Watcher>,
 }
 
+/// Lets go of what is attached when the last of the reactors, which share it, has closed.
+pub(super) struct Detacher(pub Arc<Domain>);
+
+impl Drop for Detacher {
+    fn drop(&mut self) {
+        self.0.detach();
+    }
+}
+
 impl Domain {
-    pub fn new(reactor: Arc<Reactor>, spawner: Option<Spawner>) -> Arc<Self> {
-        let (anchor, attached) = (Anchor::new(reactor), Mutex::new(Some(Attached::default())));
+    pub fn new(anchors: Anchors, spawner: Option<Spawner>) -> Arc<Self> {
         Arc::new(Self {
-            anchor,
+            registries: anchors.iter().map(|_| OwnLine::default()).collect(),
+            anchors,
             spawner,
-            attached,
+            attached: Mutex::new(Some(Attached::default())),
             threads: Mutex::default(),
             shutting_down: false.into(),
+            blocked: Default::default(),
         })
+    }
+
+    pub fn seat(self: &Arc<Self>, core: usize) -> Arc<Seat> {
+        Arc::new(Seat { anchor: self.anchors[core].clone(), domain: self.clone() })
     }
 
     /// Runs `change` under a lock. It must neither run nor drop the program's code.
     pub fn attached<R>(&self, change: impl FnOnce(&mut Attached) -> Result<R>) -> Result<R> {
-        self.anchor.check_process()?;
+        self.anchors[0].check_process()?;
         lock(&self.attached).as_mut().map_or_else(|| Err(closed()), change)
     }
 
+    pub fn registry(&self, core: usize) -> MutexGuard<'_, Registry> {
+        lock(&self.registries[core].0)
+    }
+
+    /// Does the same to each core's registry, on the terms of [`attached`](Self::attached).
+    pub fn registries<R>(
+        &self,
+        mut change: impl FnMut(usize, &mut Registry) -> Result<R>,
+    ) -> Result<Vec<R>> {
+        let cores = 0..self.registries.len();
+        self.attached(|_| cores.map(|core| change(core, &mut self.registry(core))).collect())
+    }
+
     /// Lets go of all that is attached, one by one, as a second panic during the first would abort.
-    pub fn detach(&self) {
+    fn detach(&self) {
         let attached = lock(&self.attached).take();
+        for core in 0..self.registries.len() {
+            let _dropped_after_the_lock = std::mem::take(&mut *self.registry(core));
+        }
         for observer in attached.into_iter().flat_map(|attached| attached.observers) {
             let _ = catch(|| drop(observer));
         }
     }
 
+    pub fn counters(&self) -> Counters {
+        let handlers_blocked = self.blocked.0.load(Ordering::Relaxed);
+        let each = self.anchors.iter().filter_map(|it| Some(it.peek().ok()?.state.counters()));
+        each.fold(Counters { handlers_blocked, ..Counters::default() }, Counters::plus)
+    }
+
+    /// Counts a handler that ran for `time` without waiting, if that is too long.
+    #[inline]
+    pub fn check_blocked(&self, rpc: &'static str, time: Duration) {
+        if time >= BLOCKED {
+            self.count_blocked(rpc, time);
+        }
+    }
+
+    #[cold]
+    fn count_blocked(&self, rpc: &'static str, time: Duration) {
+        self.blocked.0.fetch_add(1, Ordering::Relaxed);
+        if lock(&self.blocked.1).insert(rpc) {
+            log!(
+                warn,
+                rpc,
+                ?time,
+                "a handler blocked its core, where no other call or transfer could move; use \
+                 register_blocking for work that blocks or computes for long"
+            );
+        }
+    }
+
     pub fn shut_down(&self, grace: Duration) {
         self.shutting_down.store(true, Ordering::Relaxed);
-        self.anchor.shut_down(grace);
+        self.anchors.iter().for_each(|anchor| anchor.shut_down(grace));
     }
 
     pub fn is_shutting_down(&self) -> bool {
@@ -78,6 +165,6 @@ impl Domain {
         let (threads, current) =
             (std::mem::take(&mut *lock(&self.threads)), std::thread::current().id());
         threads.into_iter().filter(|it| it.thread().id() != current).for_each(|it| _ = it.join());
-        self.anchor.workers.join(self.anchor.settings.config.limits.linger);
+        self.anchors[0].workers.join(self.anchors[0].settings.config.limits.linger);
     }
 }

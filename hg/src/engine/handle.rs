@@ -8,13 +8,12 @@ use std::time::Duration;
 
 use petasos_bulk::memory::{Borrowed, Readable, Word, Writable};
 use petasos_bulk::{RemoteRead, RemoteWrite};
-use petasos_na::provider::Role;
 use petasos_na::{Addr, Result, ToAddr};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::domain::Domain;
-use super::registry::{Entry, Handler};
+use super::domain::Seat;
+use super::registry::{Entry, Handler, Registry};
 use super::{Call, Peer, PeerEvent, Responder, Stats, handlers, signals};
 use crate::memory::{ExposedAtomics, ExposedRead, ExposedWrite, Pool, with_exposed};
 use crate::operation::{Operation, Work, nothing};
@@ -24,7 +23,7 @@ use crate::rpc::Rpc;
 /// A reference to an [`Engine`](crate::Engine) that does not keep it running. Clone it into handlers
 /// and threads.
 #[derive(Clone)]
-pub struct EngineHandle(pub(super) Arc<Domain>);
+pub struct EngineHandle(pub(super) Arc<Seat>);
 
 /// Its peers, its progress and its end.
 impl EngineHandle {
@@ -38,12 +37,12 @@ impl EngineHandle {
     /// This may block to look up a host name or to open a fabric. The engine's own address is
     /// reached without the network.
     pub fn peer(&self, addr: impl ToAddr) -> Result<Peer> {
-        self.0.anchor.dial(&addr.to_addr()?, Role::Connect).map(Peer::new)
+        Peer::dial(&self.0.anchors, Some(addr.to_addr()?))
     }
 
     /// This engine as its own peer, whether or not it listens.
     pub fn local_peer(&self) -> Result<Peer> {
-        self.0.anchor.dial_self().map(Peer::new)
+        Peer::dial(&self.0.anchors, None)
     }
 
     /// Has `observer` told of each link that comes up or ends from now on. It runs in the progress
@@ -61,30 +60,31 @@ impl EngineHandle {
 
     /// Runs a future to its end on this thread, and drives the engine while it waits.
     pub fn block_on<F: IntoFuture>(&self, future: F) -> Result<F::Output> {
-        wait::block_on(&self.0.anchor, std::pin::pin!(future.into_future()))
+        wait::block_on(self.0.anchors.local(), std::pin::pin!(future.into_future()))
     }
 
     /// Drives the engine until something has happened or `timeout` has passed, and returns which.
     /// With a zero timeout it runs one round. Once the engine has closed it fails with `ShutDown`.
+    /// Of several [cores](crate::Builder::cores) it drives the first.
     pub fn progress(&self, timeout: Duration) -> Result<bool> {
-        wait::progress(&self.0.anchor, timeout)
+        wait::progress(&self.0.anchors[0], timeout)
     }
 
     /// A descriptor for your own event loop, of an engine without a background thread. Whenever it
     /// is readable, call [`progress`](Self::progress) with a zero timeout until that returns false.
     pub fn descriptor(&self) -> Result<OwnedFd> {
-        self.0.anchor.descriptor()
+        self.0.anchors[0].descriptor()
     }
 
     /// Sends what has been started. Of several operations started in a row, only the first leaves
     /// at once; the rest leave together, at the next wait or within about a millisecond.
     pub fn flush(&self) {
-        self.0.anchor.flush();
+        self.0.anchors.iter().for_each(|anchor| anchor.flush());
     }
 
     /// Lets `duration` pass on the engine's clock.
     pub fn sleep(&self, duration: Duration) -> Operation<()> {
-        self.wait_until(Work::Sleep(duration))
+        Operation::new(self.0.anchors.local(), Work::Sleep(duration), nothing)
     }
 
     /// Begins to shut down, and returns at once, so a handler may call it too.
@@ -98,22 +98,19 @@ impl EngineHandle {
     /// Ends when the engine has closed, and has no timeout unless given one. A daemon's main
     /// thread waits for this.
     pub fn closed(&self) -> Operation<()> {
-        self.wait_until(Work::UntilClosed).detach()
+        Operation::new(&self.0.anchors[0], Work::UntilClosed, nothing).detach()
     }
 
     /// A snapshot of its statistics.
     pub fn stats(&self) -> Stats {
-        let rpcs = self.0.attached(|attached| Ok(attached.registry.stats())).unwrap_or_default();
-        Stats {
-            counters: self.0.anchor.peek().map(|it| it.state.counters()).unwrap_or_default(),
-            rpcs,
-        }
+        let tallies = self.0.registries(|_, registry| Ok(registry.tallies())).unwrap_or_default();
+        Stats { counters: self.0.counters(), rpcs: Registry::stats(&tallies) }
     }
 
     /// Has SIGINT or SIGTERM begin a [`shutdown`](Self::shutdown) with this grace period, and a
     /// second one end the grace period. Once the engine has closed, they end the process again.
     pub fn shutdown_on_signals(&self, grace: Duration) -> Result<()> {
-        signals::watch(&self.0, grace)
+        signals::watch(&self.0.domain, grace)
     }
 
     pub(super) fn wait_until(&self, work: Work) -> Operation<()> {
@@ -144,7 +141,7 @@ impl EngineHandle {
         F: FnOnce(Call, A) -> Fut + Clone + Send + 'static,
         Fut: Future<Output = Result<R, E>> + Send + 'static,
     {
-        self.add(rpc, handlers::asynchronous(handler))
+        self.add(rpc, handler, handlers::asynchronous)
     }
 
     /// Serves `rpc` with a handler that may block. It runs on one of the engine's
@@ -158,7 +155,7 @@ impl EngineHandle {
         F: Fn(Call, A) -> Result<R, E> + Send + Sync + 'static,
     {
         self.0.attached(|_| self.0.anchor.workers.start())?;
-        self.add(rpc, handlers::blocking(handler))
+        self.add(rpc, Arc::new(handler), handlers::blocking)
     }
 
     /// Serves `rpc` with a handler that hands the reply to a [`Responder`], now or later. It runs in
@@ -170,18 +167,25 @@ impl EngineHandle {
         E: Serialize + 'static,
         F: Fn(Call, A, Responder<R, E>) + Send + Sync + 'static,
     {
-        self.add(rpc, handlers::deferred(handler))
+        self.add(rpc, Arc::new(handler), handlers::deferred)
     }
 
     /// Stops serving `rpc`. Calls that the engine has already taken up still run.
     pub fn unregister<A, R, E>(&self, rpc: Rpc<A, R, E>) -> Result<()> {
-        self.0.attached(|attached| attached.registry.remove(rpc.name(), rpc.header()))?.retire();
+        let entries = self.0.registries(|_, registry| registry.remove(rpc.name(), rpc.header()))?;
+        entries.iter().for_each(|entry| entry.retire());
         Ok(())
     }
 
-    fn add<A, R, E>(&self, rpc: Rpc<A, R, E>, handler: Handler) -> Result<()> {
-        let entry = Entry::new(rpc.name(), rpc.header(), handler);
-        self.0.attached(|attached| attached.registry.insert(&entry))
+    fn add<A, R, E, F: Clone>(
+        &self,
+        rpc: Rpc<A, R, E>,
+        code: F,
+        kind: fn(F) -> Handler,
+    ) -> Result<()> {
+        let handlers = std::iter::repeat_n(code, self.0.anchors.len()).map(kind);
+        let entries: Vec<_> = handlers.map(|it| Entry::new(rpc.name(), rpc.header(), it)).collect();
+        self.0.registries(|core, registry| registry.insert(&entries[core])).map(drop)
     }
 }
 
@@ -189,17 +193,17 @@ impl EngineHandle {
 impl EngineHandle {
     /// Makes a pool of `count` buffers of `size` bytes.
     pub fn pool(&self, count: usize, size: usize) -> Result<Pool> {
-        Pool::new(&self.0.anchor, count, size)
+        Pool::new(&self.0.anchors, count, size)
     }
 
     /// Lets whoever gets a handle pull from `buffer`, until it is reclaimed or dropped.
     pub fn expose_read<B: Readable>(&self, buffer: B) -> Result<ExposedRead<B>> {
-        ExposedRead::new(&self.0.anchor, buffer)
+        ExposedRead::new(self.0.anchors.local(), buffer)
     }
 
     /// Lets whoever gets a handle push into `buffer`, until it is reclaimed or dropped.
     pub fn expose_write<B: Writable>(&self, buffer: B) -> Result<ExposedWrite<B>> {
-        ExposedWrite::new(&self.0.anchor, buffer)
+        ExposedWrite::new(self.0.anchors.local(), buffer)
     }
 
     /// Lets whoever gets a handle apply atomics to words with these initial values.
@@ -207,7 +211,7 @@ impl EngineHandle {
         &self,
         initial: impl IntoIterator<Item = W>,
     ) -> Result<ExposedAtomics<W>> {
-        ExposedAtomics::new(&self.0.anchor, initial)
+        ExposedAtomics::new(self.0.anchors.local(), initial)
     }
 
     /// Exposes borrowed bytes for reading while `body` runs.
@@ -215,7 +219,7 @@ impl EngineHandle {
     /// However `body` ends, a panic included, this blocks until no peer can touch the bytes. So it
     /// cannot be used in an async handler.
     pub fn with_exposed<R>(&self, bytes: &[u8], body: impl FnOnce(RemoteRead) -> R) -> Result<R> {
-        with_exposed(&self.0.anchor, Borrowed::Shared(bytes), body)
+        with_exposed(self.0.anchors.local(), Borrowed::Shared(bytes), body)
     }
 
     /// Exposes borrowed bytes for writing while `body` runs, as [`with_exposed`](Self::with_exposed)
@@ -225,7 +229,7 @@ impl EngineHandle {
         bytes: &mut [u8],
         body: impl FnOnce(RemoteWrite) -> R,
     ) -> Result<R> {
-        with_exposed(&self.0.anchor, Borrowed::Exclusive(bytes), body)
+        with_exposed(self.0.anchors.local(), Borrowed::Exclusive(bytes), body)
     }
 }
 

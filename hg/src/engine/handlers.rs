@@ -39,14 +39,13 @@ where
     })
 }
 
-pub(super) fn blocking<A, R, E, F>(handler: F) -> Handler
+pub(super) fn blocking<A, R, E, F>(handler: Arc<F>) -> Handler
 where
     A: DeserializeOwned + 'static,
     R: Serialize + 'static,
     E: Serialize + 'static,
     F: Fn(Call, A) -> Result<R, E> + Send + Sync + 'static,
 {
-    let handler = Arc::new(handler);
     Box::new(move |serving| {
         let (handler, span, call) = (handler.clone(), serving.span(), serving.call());
         let (name, tally, request) =
@@ -77,7 +76,7 @@ where
     })
 }
 
-pub(super) fn deferred<A, R, E, F>(handler: F) -> Handler
+pub(super) fn deferred<A, R, E, F>(handler: Arc<F>) -> Handler
 where
     A: DeserializeOwned + 'static,
     R: Serialize + 'static,
@@ -151,8 +150,12 @@ fn run_in_place<A, R, E, F, Fut>(
         Ok(None) => {
             let (mut answer, call) = (serving.defer(), serving.request.served.call);
             let mut future = poll_fn(move |context| poll_slot(&mut slot, context));
+            let (seat, name) = (serving.caller.engine.0.clone(), serving.entry.name);
             let task = poll_fn(move |context| {
-                step(&call, &span, Pin::new(&mut future), context).map(|result| answer.send(result))
+                let began = seat.anchor.coarse_time();
+                let poll = step(&call, &span, Pin::new(&mut future), context);
+                seat.check_blocked(name, seat.anchor.coarse_time() - began);
+                poll.map(|result| answer.send(result))
             });
             serving.caller.engine.0.anchor.spawn(task);
         }

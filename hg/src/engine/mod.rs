@@ -7,14 +7,15 @@ mod dispatch;
 mod domain;
 mod handle;
 mod handlers;
+mod lending;
 mod peer;
 mod registry;
 mod signals;
 mod sim;
 mod stats;
 
-use std::ops::Deref;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::ops::{Deref, Range};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use petasos_na::Result;
@@ -26,7 +27,7 @@ pub use self::handle::EngineHandle;
 pub use self::peer::{Peer, PeerEvent};
 pub use self::sim::Sim;
 pub use self::stats::{RpcStats, Stats};
-use crate::reactor::Background;
+use crate::reactor::{Anchor, Background};
 
 /// Nothing that these mutexes guard is left half-changed by a panic.
 #[inline]
@@ -34,7 +35,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// One unit of progress: it makes calls, serves them, or both. For more cores, run one on each.
+/// It makes calls, serves them, or both, on one core or on [several](Builder::cores).
 ///
 /// Its methods are those of [`EngineHandle`]. Dropping it shuts it down with no grace period, unless
 /// a [`shutdown`](EngineHandle::shutdown) has begun, and waits until it has closed. Replies and
@@ -46,7 +47,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 #[must_use = "dropping an engine shuts it down"]
 pub struct Engine {
     handle: EngineHandle,
-    background: Option<Background>,
+    background: Vec<Background>,
 }
 
 impl Engine {
@@ -64,6 +65,18 @@ impl Engine {
     pub fn handle(&self) -> EngineHandle {
         self.handle.clone()
     }
+
+    /// Gives these cores their threads. If that fails, those without one are closed, as nothing else
+    /// might drive them.
+    fn start_threads(&mut self, cores: Range<usize>) -> Result<()> {
+        let anchors = self.handle.0.anchors.get(cores).unwrap_or_default();
+        for (started, anchor) in anchors.iter().enumerate() {
+            let close = |anchor: &Arc<Anchor>| anchor.lock().map(|mut it| it.state.close());
+            let rest = || anchors[started..].iter().for_each(|anchor| _ = close(anchor));
+            self.background.push(Background::start(anchor).inspect_err(|_| rest())?);
+        }
+        Ok(())
+    }
 }
 
 impl Deref for Engine {
@@ -76,7 +89,7 @@ impl Deref for Engine {
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        let (domain, background) = (&self.handle.0, self.background.take());
+        let (domain, background) = (&self.handle.0, std::mem::take(&mut self.background));
         if domain.anchor.check_process().is_err() {
             // Its locks may be held, and its threads do not exist here.
             return std::mem::forget((self.handle(), background));

@@ -1,10 +1,10 @@
 //! Another engine, and calls to it.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use petasos_bulk::carrying_inline;
-use petasos_na::provider::ErrorExt;
-use petasos_na::{Error, ErrorKind, Payload, Result, as_handler_error};
+use petasos_na::provider::{ErrorExt, Role};
+use petasos_na::{Addr, Error, ErrorKind, Payload, Result, as_handler_error};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use zerocopy::IntoBytes;
@@ -14,11 +14,11 @@ use crate::error::CallError;
 use crate::memory::Route;
 use crate::operation::{Operation, Work, nothing, unexpected};
 use crate::reactor::state::{Outcome, Reply, Target};
-use crate::reactor::{Anchor, Reactor, context};
+use crate::reactor::{Anchor, Anchors, Reactor, context};
 use crate::rpc::{APPLICATION_ERROR, OK, Rpc};
 use crate::session::PeerInfo;
 
-/// Another engine. It is cheap to clone, and all clones share one link.
+/// Another engine. It is cheap to clone, and all clones share one link for each core that uses them.
 ///
 /// One from [`EngineHandle::peer`](crate::EngineHandle::peer) connects again when its link has ended, and replays nothing. One
 /// from a [`Call`](crate::Call) or a [`PeerEvent`] lasts as long as that link does.
@@ -26,6 +26,27 @@ use crate::session::PeerInfo;
 pub struct Peer {
     anchor: Arc<Anchor>,
     target: Target,
+    /// If it has an address, and this engine has several cores.
+    ways: Option<Arc<Ways>>,
+}
+
+type Way = (Arc<Anchor>, Target);
+
+/// Each core's own way to an address, or to this engine itself. It is made on first use.
+struct Ways {
+    anchors: Anchors,
+    addr: Option<Addr>,
+    made: Box<[OnceLock<Way>]>,
+}
+
+fn dial(anchor: &Anchor, addr: Option<&Addr>) -> Result<Way> {
+    addr.map_or_else(|| anchor.dial_self(), |addr| anchor.dial(addr, Role::Connect))
+}
+
+impl std::fmt::Debug for Ways {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_list().entries(self.made.iter().filter_map(OnceLock::get)).finish()
+    }
 }
 
 /// A link came up or ended, whichever side made it.
@@ -52,7 +73,35 @@ pub enum PeerEvent {
 
 impl Peer {
     pub(super) fn new((anchor, target): (Arc<Anchor>, Target)) -> Self {
-        Self { anchor, target }
+        Self { anchor, target, ways: None }
+    }
+
+    /// The peer at `addr`, or else this engine itself.
+    pub(super) fn dial(anchors: &Anchors, addr: Option<Addr>) -> Result<Self> {
+        let here = anchors.here();
+        let way = dial(&anchors[here], addr.as_ref())?;
+        let ways = (anchors.len() > 1).then(|| {
+            let made = |core| if core == here { way.clone().into() } else { OnceLock::new() };
+            let made = (0..anchors.len()).map(made).collect();
+            Arc::new(Ways { anchors: anchors.clone(), addr, made })
+        });
+        Ok(Self { ways, ..Self::new(way) })
+    }
+
+    /// The way for what this thread starts.
+    #[inline]
+    fn way(&self) -> (&Arc<Anchor>, Target) {
+        let Some(ways) = &self.ways else { return (&self.anchor, self.target) };
+        let core = ways.anchors.here();
+        let (anchor, target) = ways.made[core].get().unwrap_or_else(|| self.make_way(ways, core));
+        (anchor, *target)
+    }
+
+    /// A core that cannot have a way of its own shares the first.
+    #[cold]
+    fn make_way<'a>(&self, ways: &'a Ways, core: usize) -> &'a Way {
+        let way = dial(&ways.anchors[core], ways.addr.as_ref());
+        ways.made[core].get_or_init(|| way.unwrap_or_else(|_| (self.anchor.clone(), self.target)))
     }
 
     /// Calls `rpc`. The arguments are encoded now, and the call runs at most once.
@@ -63,7 +112,8 @@ impl Peer {
         R: DeserializeOwned,
         E: DeserializeOwned,
     {
-        Operation::new(&self.anchor, self.request(rpc, args, false), decode_reply)
+        let (anchor, target) = self.way();
+        Operation::new(anchor, Self::request(target, rpc, args, false), decode_reply)
     }
 
     /// Calls `rpc` one way: the operation ends once the request has left, and nothing tells whether
@@ -73,30 +123,34 @@ impl Peer {
     /// as long as its link lasts, unless it was given a timeout. One that is known not to have run is
     /// logged, and counted in [`one_way_calls_lost`](crate::Counters::one_way_calls_lost).
     pub fn notify<A: Serialize, R, E>(&self, rpc: Rpc<A, R, E>, args: &A) -> Operation<()> {
-        Operation::new(&self.anchor, self.request(rpc, args, true), nothing)
+        let (anchor, target) = self.way();
+        Operation::new(anchor, Self::request(target, rpc, args, true), nothing)
     }
 
     /// Who is at the other end, if a link is up now.
     pub fn info(&self) -> Option<Arc<PeerInfo>> {
-        self.anchor.peek().ok()?.state.links().peer(self.target).cloned()
+        let others = self.ways.iter().flat_map(|ways| &ways.made).filter_map(OnceLock::get);
+        let mut all = [self.way()].into_iter().chain(others.map(|(anchor, to)| (anchor, *to)));
+        all.find_map(|(anchor, target)| anchor.peek().ok()?.state.links().peer(target).cloned())
     }
 
     #[inline]
-    fn request<A: Serialize, R, E>(&self, rpc: Rpc<A, R, E>, args: &A, one_way: bool) -> Work {
+    fn request<A: Serialize, R, E>(
+        target: Target,
+        rpc: Rpc<A, R, E>,
+        args: &A,
+        one_way: bool,
+    ) -> Work {
         let (name, mut payload) = (rpc.name(), Payload::from_slice(rpc.header().as_bytes()));
         match carrying_inline(|| codec::encode(args, &mut payload)) {
-            Ok(()) => Work::Call { target: self.target, name, one_way, payload },
+            Ok(()) => Work::Call { target, name, one_way, payload },
             Err(error) => unencodable(name, error),
         }
     }
 
     fn route(&self) -> Route {
-        Route {
-            anchor: self.anchor.clone(),
-            target: self.target,
-            incarnation: None,
-            parent: context::parent(),
-        }
+        let (anchor, target) = self.way();
+        Route { anchor: anchor.clone(), target, incarnation: None, parent: context::parent() }
     }
 }
 

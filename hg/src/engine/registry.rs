@@ -15,6 +15,8 @@ use crate::rpc::Header;
 /// Starts a call. It sets the fate of its request, unless it panics.
 pub(super) type Handler = Box<dyn FnMut(&mut Serving<'_>) + Send>;
 
+/// One core's copy of a handler. It has its cache lines to itself.
+#[repr(align(128))]
 pub(super) struct Entry {
     pub name: &'static str,
     pub header: Header,
@@ -69,6 +71,8 @@ impl Drop for Entry {
         let _ = catch(|| self.retire());
     }
 }
+
+pub(super) type Tallies = Vec<(&'static str, Header, Arc<Tally>)>;
 
 #[derive(Default)]
 pub(super) struct Registry(BTreeMap<Header, Arc<Entry>>);
@@ -129,9 +133,16 @@ impl Registry {
             .take_while(move |entry| entry.header.id == header.id)
     }
 
-    pub fn stats(&self) -> Vec<RpcStats> {
-        let mut all: Vec<_> =
-            self.0.values().map(|it| it.tally.snapshot(it.name, it.header)).collect();
+    pub fn tallies(&self) -> Tallies {
+        self.0.values().map(|it| (it.name, it.header, it.tally.clone())).collect()
+    }
+
+    /// The statistics of all cores together, from the tallies of each.
+    pub fn stats(cores: &[Tallies]) -> Vec<RpcStats> {
+        let sum = |(index, (name, header, _)): (usize, &(_, _, _))| {
+            Tally::sum(cores.iter().map(|core| &*core[index].2)).snapshot(*name, *header)
+        };
+        let mut all: Vec<_> = cores.first().into_iter().flatten().enumerate().map(sum).collect();
         all.sort_by_key(|stats| (stats.name, stats.service, stats.version));
         all
     }

@@ -11,7 +11,7 @@ use petasos_providers::sim::{Audit, Network, NodeId, SimFabric, SimFaults};
 use super::{Builder, Engine, EngineHandle, lock};
 use crate::config::Config;
 use crate::operation::{Operation, Work, nothing};
-use crate::reactor::{Anchor, Options, Reactor, World};
+use crate::reactor::{Anchors, Options, Pinning, Reactor, World};
 
 /// A network inside this process, with faults and a virtual clock, for testing a daemon.
 ///
@@ -43,8 +43,8 @@ pub struct Sim {
     began: Time,
     network: Network,
     fabric: SimFabric,
-    /// Where each engine is on the network, by its incarnation.
-    nodes: Arc<Mutex<BTreeMap<u64, NodeId>>>,
+    /// Where the cores of each engine are on the network, by its incarnation.
+    nodes: Arc<Mutex<BTreeMap<u64, Vec<NodeId>>>>,
 }
 
 impl Sim {
@@ -72,7 +72,10 @@ impl Sim {
 
     /// Silently holds back everything between two engines, until [`heal`](Self::heal).
     pub fn partition(&self, one: &EngineHandle, other: &EngineHandle) -> Result<()> {
-        self.network.partition(self.node_of(one)?, self.node_of(other)?);
+        let (ones, others) = (self.nodes_of(one)?, self.nodes_of(other)?);
+        for one in ones {
+            others.iter().for_each(|other| self.network.partition(one, *other));
+        }
         Ok(())
     }
 
@@ -84,7 +87,7 @@ impl Sim {
     /// Ends an engine as `kill -9` would: it sends nothing more, its peers see their links break,
     /// and its names are free for a restart.
     pub fn kill(&self, engine: Engine) -> Result<()> {
-        self.network.kill(self.node_of(&engine)?);
+        self.nodes_of(&engine)?.into_iter().for_each(|node| self.network.kill(node));
         engine.shutdown(Duration::ZERO);
         Ok(())
     }
@@ -92,14 +95,16 @@ impl Sim {
     /// Runs every engine while `duration` passes on the virtual clock.
     pub fn sleep(&self, duration: Duration) -> Result<()> {
         // Only an engine can wait, so this takes one of its own, with no place on the network.
-        let sleeper = Reactor::new(Options {
+        let sleeper = Reactor::for_engine(Options {
             config: Config::default(),
-            transports: self.network.transports(self.network.new_node(), self.fabric),
+            transports: vec![self.network.transports(self.network.new_node(), self.fabric)],
             listen: Vec::new(),
             secret: None,
             world: Some(self.world.clone()),
+            pinning: Pinning::default(),
         })?;
-        Operation::new(&Anchor::new(sleeper), Work::Sleep(duration), nothing).detach().wait()
+        let sleeper = Anchors::new(sleeper, false);
+        Operation::new(&sleeper[0], Work::Sleep(duration), nothing).detach().wait()
     }
 
     /// How much virtual time has passed.
@@ -114,18 +119,18 @@ impl Sim {
     }
 
     /// Makes an engine from `options`, with this simulation's clock and transport.
-    pub(super) fn admit(&self, options: Options) -> Result<Arc<Reactor>> {
-        let id = self.network.new_node();
-        let (transports, world) = (self.network.transports(id, self.fabric), self.world.clone());
-        let reactor = Reactor::new(Options { transports, world: Some(world), ..options })?;
-        lock(&self.nodes).insert(reactor.settings.incarnation, id);
-        Ok(reactor)
+    pub(super) fn admit(&self, options: Options) -> Result<Arc<[Arc<Reactor>]>> {
+        let (nodes, world) = (self.network.new_nodes(options.config.cores), self.world.clone());
+        let transports = nodes.iter().map(|it| self.network.transports(*it, self.fabric)).collect();
+        let reactors = Reactor::for_engine(Options { transports, world: Some(world), ..options })?;
+        lock(&self.nodes).insert(reactors[0].settings.incarnation, nodes);
+        Ok(reactors)
     }
 
-    fn node_of(&self, engine: &EngineHandle) -> Result<NodeId> {
+    fn nodes_of(&self, engine: &EngineHandle) -> Result<Vec<NodeId>> {
         let reactor = &engine.0.anchor;
         let ours = reactor.world.as_ref().is_some_and(|world| Arc::ptr_eq(world, &self.world));
-        lock(&self.nodes).get(&reactor.settings.incarnation).copied().filter(|_| ours).ok_or_else(
+        lock(&self.nodes).get(&reactor.settings.incarnation).cloned().filter(|_| ours).ok_or_else(
             || {
                 let text = "the engine is not in this simulation; build it with Sim::engine";
                 Error::new(ErrorKind::InvalidInput, text)

@@ -81,6 +81,7 @@ impl Sampler {
     }
 }
 
+#[repr(align(128))]
 pub(super) struct Tally {
     timed: AtomicU64,
     /// Only the sampler writes this.
@@ -110,6 +111,19 @@ impl Tally {
         let [timed, untimed, errors, nanos] = Default::default();
         let buckets = [const { AtomicU64::new(0) }; BUCKETS];
         Self { timed, untimed, errors, nanos, buckets, typical: Default::default() }
+    }
+
+    /// The counts of several cores together.
+    pub fn sum<'a>(tallies: impl Iterator<Item = &'a Self>) -> Self {
+        let sum = Self::new();
+        for (total, part) in tallies.flat_map(|tally| sum.counts().zip(tally.counts())) {
+            total.fetch_add(part.load(Relaxed), Relaxed);
+        }
+        sum
+    }
+
+    fn counts(&self) -> impl Iterator<Item = &AtomicU64> {
+        [&self.timed, &self.untimed, &self.errors, &self.nanos].into_iter().chain(&self.buckets)
     }
 
     /// Notes how long the handler took, from when it began.

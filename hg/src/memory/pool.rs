@@ -1,7 +1,6 @@
 //! Pools, and waiting for their buffers.
 
 use std::fmt;
-use std::sync::Arc;
 
 use petasos_bulk::{Host, Need, PoolBuf, Stock};
 use petasos_na::Result;
@@ -9,7 +8,7 @@ use petasos_na::provider::Arena;
 
 use crate::operation::{Operation, Work, unexpected};
 use crate::reactor::state::{Outcome, Parent, claim};
-use crate::reactor::{Anchor, context};
+use crate::reactor::{Anchors, context};
 
 /// A fixed number of equal buffers, which are the fastest memory for transfers. Clones share them.
 ///
@@ -20,19 +19,19 @@ use crate::reactor::{Anchor, context};
 /// buffers of a peer that has stalled, and when every call that has a buffer waits for another.
 #[derive(Clone)]
 pub struct Pool {
-    anchor: Arc<Anchor>,
+    anchors: Anchors,
     stock: Stock,
 }
 
-struct Engine(Arc<Anchor>);
+struct Engine(Anchors);
 
 impl Host for Engine {
     fn buffer_freed(&self, stock: &Stock) {
-        self.0.lock().into_iter().for_each(|mut locked| locked.state.serve_pool(stock));
+        self.0.local().lock().into_iter().for_each(|mut locked| locked.state.serve_pool(stock));
     }
 
     fn pool_dropped(&self, arena: &Arena) {
-        if let Ok(mut locked) = self.0.lock() {
+        for mut locked in self.0.iter().filter_map(|anchor| anchor.lock().ok()) {
             let (bulk, endpoints) = locked.state.bulk();
             bulk.remove_arena(arena, endpoints);
         }
@@ -40,11 +39,13 @@ impl Host for Engine {
 }
 
 impl Pool {
-    pub(crate) fn new(anchor: &Arc<Anchor>, count: usize, size: usize) -> Result<Self> {
-        let spare = anchor.settings.config.limits.max_buffered / 4;
-        let stock = Stock::new(count, size, spare, Box::new(Engine(anchor.clone())))?;
-        anchor.lock()?.state.bulk().0.add_arena(stock.arena().clone());
-        Ok(Self { anchor: anchor.clone(), stock })
+    pub(crate) fn new(anchors: &Anchors, count: usize, size: usize) -> Result<Self> {
+        let spare = anchors[0].settings.config.limits.max_buffered / 4;
+        let stock = Stock::new(count, size, spare, Box::new(Engine(anchors.clone())))?;
+        for anchor in anchors.iter() {
+            anchor.lock()?.state.bulk().0.add_arena(stock.arena().clone());
+        }
+        Ok(Self { anchors: anchors.clone(), stock })
     }
 
     /// Takes a buffer, waiting in turn if there is none.
@@ -56,7 +57,7 @@ impl Pool {
     #[inline]
     pub(super) fn wait_for(&self, need: Need, holder: Option<u64>) -> Operation<PoolBuf> {
         Operation::new(
-            &self.anchor,
+            self.anchors.local(),
             Work::Buffer(self.stock.clone(), need, holder),
             |outcome, _| match outcome {
                 Outcome::Buffer(buffer) => Ok(buffer),
@@ -77,7 +78,8 @@ impl Pool {
         holder: Option<u64>,
         reserve: usize,
     ) -> Option<PoolBuf> {
-        let parent = parent.filter(|parent| parent.reactor == self.anchor.number);
+        let parent =
+            parent.filter(|parent| self.anchors[0].commons.core_with(parent.reactor).is_some());
         self.stock.try_take(claim(parent, Need::Single, holder), reserve)
     }
 

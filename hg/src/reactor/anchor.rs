@@ -7,21 +7,62 @@ use std::sync::Arc;
 use petasos_na::provider::{Reach, Role, Route, endpoints};
 use petasos_na::{Addr, Error, ErrorKind, Result};
 
-use super::Reactor;
 use super::state::{Candidate, DialId, Target};
+use super::{Reactor, context};
 
 /// It keeps both alive, so that a call counts one reference.
+#[repr(align(128))]
 pub(crate) struct Anchor {
     reactor: Arc<Reactor>,
+    /// All of the engine's, which may have mirrors of what this one has exposed.
+    all: Arc<[Arc<Reactor>]>,
     /// With its address, which is empty for the engine itself.
     dial: Option<(DialId, Addr)>,
 }
 
-impl Anchor {
-    pub fn new(reactor: Arc<Reactor>) -> Arc<Self> {
-        Arc::new(Self { reactor, dial: None })
+/// An anchor on each of an engine's reactors.
+#[derive(Clone)]
+pub(crate) struct Anchors {
+    list: Arc<[Arc<Anchor>]>,
+    /// The ordinal of the thread that has the first core, unless all of the program's threads do.
+    origin: Option<usize>,
+}
+
+impl Anchors {
+    /// With `spread`, the program's threads get a core each in turn, beginning with this one.
+    pub fn new(all: Arc<[Arc<Reactor>]>, spread: bool) -> Self {
+        let anchor =
+            |it: &Arc<Reactor>| Anchor { reactor: it.clone(), all: all.clone(), dial: None };
+        let origin = (spread && all.len() > 1).then(context::ordinal);
+        Self { list: all.iter().map(anchor).map(Arc::new).collect(), origin }
     }
 
+    /// The core for what this thread starts: that of the call that it serves, or else its own.
+    #[inline]
+    pub fn here(&self) -> usize {
+        let [first, _, ..] = &self.list[..] else { return 0 };
+        let within = context::parent().map(|call| call.reactor).or_else(|| context::role().driving);
+        within.and_then(|reactor| first.commons.core_with(reactor)).unwrap_or_else(|| {
+            self.origin.map_or(0, |origin| context::ordinal().wrapping_sub(origin) % self.len())
+        })
+    }
+
+    #[inline]
+    pub fn local(&self) -> &Arc<Anchor> {
+        &self.list[self.here()]
+    }
+}
+
+impl Deref for Anchors {
+    type Target = [Arc<Anchor>];
+
+    #[inline]
+    fn deref(&self) -> &[Arc<Anchor>] {
+        &self.list
+    }
+}
+
+impl Anchor {
     /// The way to `addr`. This looks names up and opens transports, but connects nothing.
     pub fn dial(&self, addr: &Addr, role: Role) -> Result<(Arc<Self>, Target)> {
         if addr.is_empty() {
@@ -76,8 +117,8 @@ impl Anchor {
                 self.lock()?.state.links().dials.add(addr, candidates)
             }
         };
-        let anchor = Self { reactor: self.reactor.clone(), dial: Some((id, addr.clone())) };
-        Ok((Arc::new(anchor), Target::Dial(id)))
+        let (reactor, all) = (self.reactor.clone(), self.all.clone());
+        Ok((Arc::new(Self { reactor, all, dial: Some((id, addr.clone())) }), Target::Dial(id)))
     }
 }
 

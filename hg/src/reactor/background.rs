@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use petasos_na::{Error, Result};
 
-use super::Reactor;
 use super::driver::Holder;
 use super::lock::Guarded;
 use super::rounds::{Until, drive};
+use super::{Reactor, pinning};
 
 /// How long a reactor may go without a driver before the thread takes over.
 const STALL: Duration = Duration::from_millis(1);
@@ -24,8 +24,12 @@ impl Background {
         reactor.lock()?.driver.check_no_descriptor()?;
         let (shared, builder) =
             (reactor.clone(), thread::Builder::new().name("petasos-progress".into()));
-        let thread = builder.spawn(move || _ = stand_by(&shared));
+        let thread = builder.spawn(move || {
+            shared.cpu.into_iter().for_each(pinning::pin);
+            let _ = stand_by(&shared);
+        });
         let thread = thread.map_err(|error| Error::from(error).context("cannot start a thread"))?;
+        reactor.is_pinned.store(reactor.cpu.is_some(), Relaxed);
         let driver = &mut reactor.lock()?.driver;
         driver.background = Some(thread.thread().clone());
         // It may have been needed before it could be reached.

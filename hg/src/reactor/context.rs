@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::num::NonZeroU32;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::state::{Parent, Terms};
 use crate::session::MAX_DEPTH;
@@ -35,6 +36,14 @@ pub(crate) fn role() -> Role {
 #[inline]
 pub(crate) fn parent() -> Option<Parent> {
     PARENT.get()
+}
+
+/// A number for this thread. Threads get them one after another, as they first ask.
+#[inline]
+pub(super) fn ordinal() -> usize {
+    static COUNT: AtomicUsize = AtomicUsize::new(0);
+    thread_local!(static ORDINAL: usize = COUNT.fetch_add(1, Ordering::Relaxed));
+    ORDINAL.with(|ordinal| *ordinal)
 }
 
 /// The terms of an operation that is part of `parent`.

@@ -10,6 +10,7 @@ mod descriptor;
 mod doorbell;
 mod driver;
 mod lock;
+mod pinning;
 mod relay;
 mod rounds;
 mod spin;
@@ -22,7 +23,7 @@ mod world;
 use std::future::Future;
 use std::num::NonZeroU32;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -31,26 +32,29 @@ use petasos_na::fork::Birthplace;
 use petasos_na::provider::{self, Role, Route, Time, Transports, addr_of_listeners, endpoints};
 use petasos_na::{Addr, Error, ErrorKind, Payload, Result};
 
-pub(crate) use self::anchor::Anchor;
+pub(crate) use self::anchor::{Anchor, Anchors};
 pub(crate) use self::background::Background;
 use self::doorbell::Doorbell;
 use self::driver::{Driver, Pulse};
 use self::lock::{Lock, Locked, Peek};
+pub(crate) use self::pinning::Pinning;
 use self::relay::Relay;
-use self::state::{Clock, Endpoint, Parent, Runnable, Served, State, Verdict, closed};
+use self::state::{Clock, Commons, Endpoint, Parent, Runnable, Served, State, Verdict, closed};
 use self::workers::Workers;
 pub(crate) use self::world::World;
 use crate::config::Config;
 
-/// What a reactor is built from.
+/// What an engine's reactors are built from.
 pub(crate) struct Options {
     pub config: Config,
-    pub transports: Box<dyn Transports>,
+    /// One for each of them.
+    pub transports: Vec<Box<dyn Transports>>,
     pub listen: Vec<Addr>,
     /// What its peers must prove that they know.
     pub secret: Option<Vec<u8>>,
     /// The virtual clock that it runs on, if any.
     pub world: Option<Arc<World>>,
+    pub pinning: Pinning,
 }
 
 /// What does not change once an engine listens.
@@ -64,10 +68,17 @@ pub(crate) struct Settings {
     transports: Box<dyn Transports>,
 }
 
+/// It has its cache lines to itself.
+#[repr(align(128))]
 pub(crate) struct Reactor {
     lock: Lock,
     /// Tells it from the others of this process.
     pub number: NonZeroU32,
+    /// What it shares with the engine's other reactors.
+    pub commons: Arc<Commons>,
+    /// The CPU for its background thread. Once that is there, other threads leave the rounds to it.
+    cpu: Option<usize>,
+    is_pinned: AtomicBool,
     birthplace: Birthplace,
     pub settings: Settings,
     clock: Clock,
@@ -80,44 +91,67 @@ pub(crate) struct Reactor {
 }
 
 impl Reactor {
-    /// Builds a reactor and has it listen. Nothing drives it yet.
-    pub fn new(
-        Options { config, transports, listen, secret, world }: Options,
-    ) -> Result<Arc<Self>> {
+    /// Builds an engine's reactors, and has the first listen. Nothing drives them yet.
+    pub fn for_engine(options: Options) -> Result<Arc<[Arc<Self>]>> {
         static COUNT: AtomicU32 = AtomicU32::new(0);
+        let Options { config, transports, listen, secret, world, pinning } = options;
         config.limits.validate()?;
-        let number = NonZeroU32::MIN.saturating_add(COUNT.fetch_add(1, Ordering::Relaxed));
-        let (seed, clock, doorbells) = match &world {
-            Some(world) => (world.seed(), world.clock(), None),
-            None => (random_seed()?, Clock::Real, Some([Doorbell::new()?, Doorbell::new()?])),
-        };
-        let limits = (config.limits.clone(), config.workers);
-        let mut state = State::new(number, limits, secret.as_deref(), seed, clock.clone());
-        let bound = listen.iter().flat_map(endpoints).map(|endpoint| {
-            listen_on(endpoint, &*transports, &mut state)
-                .map_err(|error| error.context(format_args!("cannot listen on {endpoint}")))
+        let count = transports.len();
+        let first =
+            NonZeroU32::MIN.saturating_add(COUNT.fetch_add(count as u32, Ordering::Relaxed));
+        let workers = Workers::new(config.workers, pinning.clone());
+        let (mut reactors, mut shared) = (Vec::<Arc<Self>>::new(), Vec::new());
+        let cores = Commons::cores(count, first, &config.limits, config.workers);
+        for (core, transports) in cores.into_iter().zip(transports) {
+            let (seed, clock, doorbells) = match &world {
+                Some(world) => (world.seed(), world.clock(), None),
+                None => (random_seed()?, Clock::Real, Some([Doorbell::new()?, Doorbell::new()?])),
+            };
+            let (number, commons, cpu) =
+                (core.number(), core.commons.clone(), pinning.cpu(core.index));
+            let mut state =
+                State::new(core, config.limits.clone(), secret.as_deref(), seed, clock.clone());
+            let identity = match reactors.first().map(|first| &first.settings) {
+                None => listen_on_all(&listen, &*transports, &mut state, &mut shared)
+                    .map(|addr| (state.links().identity.incarnation, addr)),
+                Some(first) => shared
+                    .iter()
+                    .try_for_each(|route| find_or_open(route, &*transports, &mut state).map(drop))
+                    .map(|()| (first.incarnation, first.addr.clone())),
+            };
+            petasos_na::log::emit_deferred();
+            let ((incarnation, addr), identity) = (identity?, &mut state.links().identity);
+            (identity.incarnation, identity.addr) = (incarnation, addr.clone());
+            let addr_text = (!addr.is_empty()).then(|| addr.to_string().into());
+            let driver = Driver::new(if config.spin { Duration::MAX } else { config.spin_time });
+            let config = config.clone();
+            reactors.push(Arc::new_cyclic(|reactor| Self {
+                number,
+                commons,
+                cpu,
+                is_pinned: false.into(),
+                birthplace: Birthplace::here(),
+                workers: workers.serving(reactor.clone()),
+                settings: Settings { incarnation, addr, addr_text, config, transports },
+                clock,
+                world: world.clone(),
+                relay: Relay::default(),
+                pulse: driver.pulse.clone(),
+                doorbells,
+                lock: Lock::new(state, driver),
+            }));
+        }
+        let all: Vec<_> = reactors.iter().map(Arc::downgrade).collect();
+        reactors[0].commons.connect(move |core, errand| {
+            if let Some(reactor) = all[core].upgrade()
+                && let Ok(mut locked) = reactor.lock()
+            {
+                errand(&mut locked.state);
+                locked.driver.summon();
+            }
         });
-        let addr = bound.collect::<Result<_>>().and_then(addr_of_listeners);
-        petasos_na::log::emit_deferred();
-        let identity = &mut state.links().identity;
-        identity.addr = addr?;
-        let (incarnation, addr) = (identity.incarnation, identity.addr.clone());
-        let addr_text = (!addr.is_empty()).then(|| addr.to_string().into());
-        let driver = Driver::new(if config.spin { Duration::MAX } else { config.spin_time });
-        let reactor = Arc::new_cyclic(|reactor| Self {
-            number,
-            birthplace: Birthplace::here(),
-            workers: Workers::new(config.workers, reactor.clone()),
-            settings: Settings { incarnation, addr, addr_text, config, transports },
-            clock,
-            world,
-            relay: Relay::default(),
-            pulse: driver.pulse.clone(),
-            doorbells,
-            lock: Lock::new(state, driver),
-        });
-        reactor.world.iter().for_each(|world| world.join(&reactor));
-        Ok(reactor)
+        world.iter().for_each(|world| reactors.iter().for_each(|reactor| world.join(reactor)));
+        Ok(reactors.into())
     }
 
     pub fn bulk_config(&self) -> &BulkConfig {
@@ -163,6 +197,12 @@ impl Reactor {
     #[inline]
     pub fn now(&self) -> Time {
         self.clock.now()
+    }
+
+    /// The same at less cost, and up to a few milliseconds behind.
+    #[inline]
+    pub fn coarse_time(&self) -> Time {
+        self.clock.coarse()
     }
 
     /// Answers a call after its dispatch.
@@ -225,23 +265,36 @@ fn open(route: &Route, transports: &dyn Transports) -> Result<Endpoint> {
     Endpoint::new(transports.open(route)?, route.instance.clone(), *route == transports.loopback())
 }
 
-/// Listens on each route of `asked`, and returns what to tell peers.
-fn listen_on(
-    asked: &provider::Endpoint,
+fn find_or_open(route: &Route, transports: &dyn Transports, state: &mut State) -> Result<usize> {
+    match state.endpoints.find(&route.instance) {
+        Some(endpoint) => Ok(endpoint),
+        None => Ok(state.endpoints.add(&mut Some(open(route, transports)?))),
+    }
+}
+
+/// Listens on each route of `asked`, and returns what to tell peers. It adds those to `shared` whose
+/// peers the other cores can serve too.
+fn listen_on_all(
+    asked: &[Addr],
     transports: &dyn Transports,
     state: &mut State,
-) -> Result<Vec<provider::Endpoint>> {
-    let mut advertised = Vec::new();
-    for route in transports.resolve(asked, Role::Listen)? {
-        let endpoint = match state.endpoints.find(&route.instance) {
-            Some(endpoint) => endpoint,
-            None => state.endpoints.add(&mut Some(open(&route, transports)?)),
-        };
-        let bound =
-            state.endpoints.provider(endpoint).ok_or_else(closed)?.listen(&route.endpoint)?;
-        advertised.extend(transports.advertise(asked, bound)?);
-    }
-    Ok(advertised)
+    shared: &mut Vec<Route>,
+) -> Result<Addr> {
+    let mut listen_on = |asked: &provider::Endpoint| -> Result<Vec<provider::Endpoint>> {
+        let mut advertised = Vec::new();
+        for route in transports.resolve(asked, Role::Listen)? {
+            let endpoint = find_or_open(&route, transports, state)?;
+            let provider = state.endpoints.provider(endpoint).ok_or_else(closed)?;
+            advertised.extend(transports.advertise(asked, provider.listen(&route.endpoint)?)?);
+            shared.extend(provider.shares_listeners().then_some(route));
+        }
+        Ok(advertised)
+    };
+    let bound = asked.iter().flat_map(endpoints).map(|endpoint| {
+        listen_on(endpoint)
+            .map_err(|error| error.context(format_args!("cannot listen on {endpoint}")))
+    });
+    bound.collect::<Result<_>>().and_then(addr_of_listeners)
 }
 
 fn random_seed() -> Result<[u8; 32]> {

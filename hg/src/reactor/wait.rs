@@ -3,6 +3,7 @@
 use std::future::{Future, poll_fn};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
@@ -87,9 +88,10 @@ pub(crate) fn poll_result(
     Poll::Pending
 }
 
-/// A reactor's own worker leaves its rounds to others.
+/// An engine's own worker leaves its rounds to others, and every thread does to a pinned one.
 fn is_passive(reactor: &Reactor) -> bool {
-    context::role().worker_of == Some(reactor.number)
+    reactor.is_pinned.load(Relaxed)
+        || context::role().worker_of.is_some_and(|it| reactor.commons.core_with(it).is_some())
 }
 
 #[inline]

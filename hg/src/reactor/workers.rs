@@ -11,17 +11,18 @@ use std::time::Duration;
 use petasos_na::provider::ErrorExt;
 use petasos_na::{Error, ErrorKind, Payload, Result, catch, log};
 
-use super::Reactor;
 use super::state::{Job, Served};
+use super::{Pinning, Reactor};
 
 /// How long a thread beyond `workers` stays idle.
 const SPARE_TIME: Duration = Duration::from_secs(2);
 
-pub(crate) struct Workers(Arc<Shared>);
+/// An engine's workers, and the reactor whose jobs are given to them here.
+pub(crate) struct Workers(Arc<Shared>, Weak<Reactor>);
 
 struct Shared {
     count: usize,
-    reactor: Weak<Reactor>,
+    pinning: Pinning,
     crew: Mutex<Crew>,
     /// For idle threads, and for whoever waits for the busy ones.
     work: Condvar,
@@ -30,7 +31,7 @@ struct Shared {
 
 #[derive(Default)]
 struct Crew {
-    queue: VecDeque<(Served, Job)>,
+    queue: VecDeque<(Weak<Reactor>, Served, Job)>,
     /// Each with whether it is in a handler.
     threads: HashMap<ThreadId, (JoinHandle<()>, bool)>,
     /// How many of them are not.
@@ -41,9 +42,13 @@ struct Crew {
 }
 
 impl Workers {
-    pub(super) fn new(count: usize, reactor: Weak<Reactor>) -> Self {
+    pub(super) fn new(count: usize, pinning: Pinning) -> Self {
         let (crew, work, rest) = Default::default();
-        Self(Arc::new(Shared { count, reactor, crew, work, rest }))
+        Self(Arc::new(Shared { count, pinning, crew, work, rest }), Weak::new())
+    }
+
+    pub(super) fn serving(&self, reactor: Weak<Reactor>) -> Self {
+        Self(self.0.clone(), reactor)
     }
 
     /// Starts the threads, if that has not been done.
@@ -73,7 +78,7 @@ impl Workers {
         }
         let (mut crew, count) = (self.0.crew(), jobs.len());
         crew.closed |= closed;
-        crew.queue.extend(jobs);
+        crew.queue.extend(jobs.into_iter().map(|(served, job)| (self.1.clone(), served, job)));
         while crew.free < crew.queue.len() {
             if let Err(error) = self.hire(&mut crew) {
                 log!(warn, %error, "a call waits for a busy worker");
@@ -111,7 +116,8 @@ impl Shared {
     }
 
     fn work(&self) {
-        while let Some((served, job)) = self.next_job() {
+        self.pinning.release();
+        while let Some((reactor, served, job)) = self.next_job() {
             let (verdict, payload) = catch(job).unwrap_or_else(|_| {
                 (
                     Err(Error::new(ErrorKind::HandlerFailed, "the handler panicked").mark_as_run()),
@@ -120,7 +126,7 @@ impl Shared {
             });
             // Its answer may let the next job in, and that is for this thread.
             self.set_busy(&mut self.crew(), false);
-            self.reactor.upgrade().inspect(|reactor| reactor.answer(&served, verdict, payload));
+            reactor.upgrade().inspect(|reactor| reactor.answer(&served, verdict, payload));
         }
     }
 
@@ -132,7 +138,7 @@ impl Shared {
         }
     }
 
-    fn next_job(&self) -> Option<(Served, Job)> {
+    fn next_job(&self) -> Option<(Weak<Reactor>, Served, Job)> {
         let (mut crew, mut timed_out) = (self.crew(), false);
         loop {
             if let Some(job) = crew.queue.pop_front() {

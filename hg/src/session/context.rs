@@ -8,6 +8,7 @@ use petasos_bulk::shares::Tenant;
 use petasos_na::provider::Time;
 use petasos_na::{Error, Payload};
 
+use crate::budget::Allowance;
 use crate::limits::Limits;
 
 pub(crate) struct Context {
@@ -20,10 +21,12 @@ pub(crate) struct Context {
     pub events: VecDeque<Event>,
     /// The bytes of requests and unsent replies.
     pub buffered: u64,
+    /// How many of them there may be here.
+    pub room: Allowance,
     /// The calls that no handler saw.
     pub refused: u64,
     /// The serial number of the last call that was taken in. None has 0.
-    pub(super) serial: u64,
+    pub serial: u64,
 }
 
 /// Whose calls are taken in.
@@ -54,13 +57,14 @@ pub(crate) enum Event {
 impl Context {
     pub fn new(limits: Limits, bulk: Resources) -> Self {
         let (now, intake, events) = (Time::ZERO, Intake::All, VecDeque::new());
-        Self { limits, now, intake, bulk, events, buffered: 0, refused: 0, serial: 0 }
+        let room = Allowance::whole(limits.max_buffered);
+        Self { limits, now, intake, bulk, events, buffered: 0, room, refused: 0, serial: 0 }
     }
 
     /// Whether a link that holds `held` bytes in long messages may buffer `len` more. It may hold only
     /// as much as it leaves free, so there is always some room for others.
     #[inline]
     pub(super) fn has_room(&self, held: usize, len: usize) -> bool {
-        self.buffered + (held + len) as u64 <= self.limits.max_buffered
+        self.room.covers(self.buffered + (held + len) as u64)
     }
 }

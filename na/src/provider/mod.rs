@@ -14,6 +14,7 @@
 mod rma;
 mod transports;
 
+use std::any::Any;
 use std::os::fd::BorrowedFd;
 
 pub use self::rma::{Access, Direct, Direction, Fence, Grant, Landing, OpId, Registration, Rma};
@@ -66,6 +67,10 @@ pub struct Credentials {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Full;
 
+/// A connection that one provider has accepted, on its way to another of the same instance. Only they
+/// know what it holds. Dropping it closes the connection.
+pub type Newcomer = Box<dyn Any + Send>;
+
 /// A transport.
 pub trait Provider: Send {
     /// What this provider can do.
@@ -73,6 +78,16 @@ pub trait Provider: Send {
 
     /// Accepts connections at `at`, and returns where it is bound.
     fn listen(&mut self, at: &Endpoint) -> Result<Endpoint>;
+
+    /// Whether the other providers of its instance, one on each of the engine's cores, can serve
+    /// the peers that come to its listeners.
+    fn shares_listeners(&self) -> bool {
+        false
+    }
+
+    /// Takes on a connection that [`Sink::pass_on`] took from such a provider. The next poll reports
+    /// it as a peer's.
+    fn adopt(&mut self, _newcomer: Newcomer) {}
 
     /// Starts to connect to an endpoint from [`Transports::resolve`]. The engine limits how long
     /// that may take.
@@ -124,6 +139,11 @@ pub trait Provider: Send {
 
 /// Where a provider reports during [`Provider::poll`]. Reports that make no sense are dropped.
 pub trait Sink {
+    /// Offers a connection that has just been accepted to another core. It is returned if it stays.
+    fn pass_on(&mut self, newcomer: Newcomer) -> Option<Newcomer> {
+        Some(newcomer)
+    }
+
     /// A connection is ready for frames. An id that `connect` did not return is a peer's.
     fn up(&mut self, conn: ConnId, info: ConnInfo);
 

@@ -4,8 +4,8 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use petasos_na::provider::{
-    Access, Arena, Caps, ConnId, ConnInfo, Direct, Direction, Endpoint, Full, Grant, Landing, OpId,
-    PLACED_HEAD, Provider, Registration, Rma, Sink, Span, Time,
+    Access, Arena, Caps, ConnId, ConnInfo, Direct, Direction, Endpoint, Full, Grant, Landing,
+    Newcomer, OpId, PLACED_HEAD, Provider, Registration, Rma, Sink, Span, Time,
 };
 use petasos_na::{Error, ErrorKind, Result};
 
@@ -162,6 +162,14 @@ impl<L: Layer> Provider for Stack<L> {
         Ok(Endpoint::new(at.scheme(), self.carrier.listen(at)?.location()))
     }
 
+    fn shares_listeners(&self) -> bool {
+        self.carrier.shares_listeners()
+    }
+
+    fn adopt(&mut self, newcomer: Newcomer) {
+        self.carrier.adopt(newcomer);
+    }
+
     fn connect(&mut self, to: &Endpoint, now: Time) -> Result<ConnId> {
         self.carrier.connect(to, now)
     }
@@ -268,6 +276,10 @@ struct Reports<'a, L> {
 }
 
 impl<L: Layer> Sink for Reports<'_, L> {
+    fn pass_on(&mut self, newcomer: Newcomer) -> Option<Newcomer> {
+        self.above.pass_on(newcomer)
+    }
+
     fn up(&mut self, conn: ConnId, info: ConnInfo) {
         self.layer.up(self.above, conn, info);
     }

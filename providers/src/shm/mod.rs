@@ -27,7 +27,7 @@ use std::time::Duration;
 
 use petasos_na::fork::ParentOnly;
 use petasos_na::provider::{
-    Caps, ConnId, ConnInfo, Endpoint, Full, Provider, Rma, Role, Sink, Time,
+    Caps, ConnId, ConnInfo, Endpoint, Full, Newcomer, Provider, Rma, Role, Sink, Time,
 };
 use petasos_na::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
@@ -223,22 +223,30 @@ impl Shm {
                 _ => self.warm(id, now),
             }
         }
+        moved |= self.welcome(sink);
         let polls = self.polls;
         self.cool(|(time, poll)| time + COOL_AFTER.0 <= now && poll + COOL_AFTER.1 <= polls);
         moved
     }
 
-    /// A newcomer is reported before its segment arrives, so that the engine times its silence.
     fn accept(&mut self, now: Time, sink: &mut dyn Sink) {
         // A crowd must leave one descriptor free, or none of it could hand over its segment.
         let _kept_free = ParentOnly::open(|| self.poller.descriptor().try_clone_to_owned());
-        for (socket, _) in self.acceptor.accept(&self.poller, now) {
+        self.acceptor.accept(&self.poller, now, sink);
+    }
+
+    /// Sets up the connections that have arrived, and returns whether there were any. Each is
+    /// reported before its segment comes, so that the engine times its silence.
+    fn welcome(&mut self, sink: &mut dyn Sink) -> bool {
+        let Some(arrivals) = self.acceptor.arrivals() else { return false };
+        for (socket, _) in arrivals {
             // A connection that cannot be set up is closed, which its peer reports.
             if let Ok(id) = Conn::new(socket).and_then(|conn| self.add(conn)) {
                 let remote = Endpoint::new("shm", format_args!("pid-{}", self.conns[id].peer.pid));
                 self.report_up(id, remote, sink);
             }
         }
+        true
     }
 
     /// Returns whether anything happened on the connection's rings.
@@ -267,6 +275,14 @@ impl Provider for Shm {
         socket.bind(&address)?;
         self.acceptor.add(&self.poller, socket)?;
         Ok(at.clone())
+    }
+
+    fn shares_listeners(&self) -> bool {
+        true
+    }
+
+    fn adopt(&mut self, newcomer: Newcomer) {
+        self.acceptor.adopt(newcomer);
     }
 
     fn connect(&mut self, to: &Endpoint, _now: Time) -> Result<ConnId> {

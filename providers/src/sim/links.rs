@@ -84,7 +84,7 @@ impl State {
         }
         let id = EndId(self.serial() << 1);
         let conn = ConnId(self.node(node).conns.insert(id));
-        let listener = self.names.get(name).copied();
+        let listener = self.names.get(name).copied().map(|first| self.next_core(first));
         let end = |node, peer, phase| End {
             node,
             peer,
@@ -103,6 +103,13 @@ impl State {
             self.fail(id, Error::new(ErrorKind::Unreachable, text));
         }
         Ok(conn)
+    }
+
+    /// Which node of the engine that listens at `first` gets a new link.
+    fn next_core(&mut self, first: NodeId) -> NodeId {
+        let Some(nodes) = self.cores.get_mut(&first) else { return first };
+        nodes.rotate_left(1);
+        nodes.back().copied().filter(|node| self.nodes.contains_key(node)).unwrap_or(first)
     }
 
     pub fn end_of(&mut self, node: NodeId, conn: ConnId) -> Option<EndId> {

@@ -78,6 +78,15 @@ impl Network {
         NodeId(self.lock().serial())
     }
 
+    /// Places for the cores of one more engine. They take turns at the links to the first's names.
+    pub fn new_nodes(&self, cores: usize) -> Vec<NodeId> {
+        let nodes: Vec<_> = (0..cores).map(|_| self.new_node()).collect();
+        if let [first, _, ..] = nodes[..] {
+            self.lock().cores.insert(first, nodes.clone().into());
+        }
+        nodes
+    }
+
     /// The provider of the engine at `node`. It has no descriptor, so it needs a virtual clock.
     pub(crate) fn open(&self, node: NodeId, fabric: SimFabric) -> Box<dyn Provider> {
         Box::new(Port::new(self.clone(), node, fabric, None))

@@ -55,6 +55,7 @@ impl Drop for Port {
         state.kill(self.node);
         state.ends.retain(|_, end| end.node != self.node);
         state.nodes.remove(&self.node);
+        state.cores.remove(&self.node);
     }
 }
 
@@ -65,6 +66,10 @@ impl Provider for Port {
 
     fn listen(&mut self, at: &Endpoint) -> Result<Endpoint> {
         self.network.lock().listen(self.node, at.location())
+    }
+
+    fn shares_listeners(&self) -> bool {
+        self.network.lock().cores.values().any(|nodes| nodes.contains(&self.node))
     }
 
     fn connect(&mut self, to: &Endpoint, now: Time) -> Result<ConnId> {

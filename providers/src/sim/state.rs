@@ -1,6 +1,6 @@
 //! The state of a simulated network: its nodes, and what is on its way to each.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::hash::{DefaultHasher, Hash};
 use std::mem;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use super::rma::{Lent, Operation, Registered};
 /// The most events that one poll takes.
 const BATCH: usize = 64;
 
-/// One engine's place on a simulated network.
+/// The place of one core of an engine on a simulated network.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct NodeId(pub(super) u64);
 
@@ -33,6 +33,8 @@ pub(super) struct State {
     pub faults: SimFaults,
     pub nodes: BTreeMap<NodeId, Node>,
     pub names: BTreeMap<String, NodeId>,
+    /// The nodes of each engine that has several, by its first. They take turns at its names.
+    pub cores: BTreeMap<NodeId, VecDeque<NodeId>>,
     pub ends: BTreeMap<EndId, End>,
     pub grants: BTreeMap<(EndId, u64), Lent>,
     /// Pairs of nodes, the lower first, between which nothing passes.
@@ -88,6 +90,7 @@ impl State {
             faults,
             nodes: BTreeMap::new(),
             names: BTreeMap::new(),
+            cores: BTreeMap::new(),
             ends: BTreeMap::new(),
             grants: BTreeMap::new(),
             partitions: BTreeSet::new(),

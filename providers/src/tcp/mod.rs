@@ -13,7 +13,9 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use petasos_na::fork::ParentOnly;
-use petasos_na::provider::{Caps, ConnId, ConnInfo, Endpoint, Full, Provider, Sink, Time};
+use petasos_na::provider::{
+    Caps, ConnId, ConnInfo, Endpoint, Full, Newcomer, Provider, Sink, Time,
+};
 use petasos_na::{Error, Result};
 use slab::Slab;
 use socket2::{Domain, Socket, Type};
@@ -95,8 +97,10 @@ impl Tcp {
         Ok(ConnId(id))
     }
 
-    fn accept(&mut self, now: Time, sink: &mut dyn Sink) {
-        for (socket, remote) in self.acceptor.accept(&self.poller, now) {
+    /// Sets up the connections that have arrived, and returns whether there were any.
+    fn welcome(&mut self, sink: &mut dyn Sink) -> bool {
+        let Some(arrivals) = self.acceptor.arrivals() else { return false };
+        for (socket, remote) in arrivals {
             // A connection that cannot be set up is closed, which its peer reports.
             if let Some(remote) = remote
                 && let Ok(conn) = self.add(socket, remote, State::Open)
@@ -104,6 +108,7 @@ impl Tcp {
                 sink.up(conn, info(remote));
             }
         }
+        true
     }
 
     /// Acts on what the poller says of a connection. Returns whether anything happened.
@@ -228,6 +233,14 @@ impl Provider for Tcp {
         Ok(Endpoint::new("tcp", bound))
     }
 
+    fn shares_listeners(&self) -> bool {
+        true
+    }
+
+    fn adopt(&mut self, newcomer: Newcomer) {
+        self.acceptor.adopt(newcomer);
+    }
+
     fn connect(&mut self, to: &Endpoint, _now: Time) -> Result<ConnId> {
         let address = host::numeric(to)?;
         let socket = socket_for(address)?;
@@ -287,7 +300,7 @@ impl Provider for Tcp {
         while let Some((token, ready)) = self.poller.pop() {
             events += 1;
             if token == LISTENER {
-                self.accept(now, sink);
+                self.acceptor.accept(&self.poller, now, sink);
                 continue;
             }
             self.serve(token as usize, ready, sink);
@@ -296,7 +309,7 @@ impl Provider for Tcp {
                 self.rejoin();
             }
         }
-        moved || events > 0
+        self.welcome(sink) || moved || events > 0
     }
 
     fn arm(&mut self, _now: Time) -> Time {

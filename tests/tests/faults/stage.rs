@@ -7,7 +7,7 @@ use std::time::Duration;
 use petasos::{Config, Engine, Peer, Result};
 use petasos_tests::process::Child;
 use petasos_tests::process::orders::{Order, Setup, Status};
-use petasos_tests::rig::{PATIENCE, with_watchdog};
+use petasos_tests::rig::{PATIENCE, cores, with_watchdog};
 
 pub const CHILD: &str = env!("CARGO_BIN_EXE_child");
 /// Names one more address to listen at, such as `verbs+rc://192.0.2.1`.
@@ -23,6 +23,7 @@ pub struct Stage {
 impl Stage {
     pub fn new(listen: impl Into<String>) -> Self {
         let mut config = Config::default();
+        config.cores = cores();
         config.limits.timeout = PATIENCE;
         config.limits.connect_timeout = PATIENCE / 4;
         config.limits.peer_timeout = PATIENCE;

@@ -13,8 +13,10 @@ use petasos_na::provider::Time;
 use petasos_na::table::Id;
 use petasos_na::{Error, ErrorKind, Payload};
 
+use super::cores::Core;
 use super::gate::Gate;
 use super::served::{Fate, Job, Parent, Place, Request, Requests, Served};
+use crate::budget::Allowance;
 use crate::session::{Context, Inbound, PeerInfo, cancelled, too_deep};
 
 /// The most requests that one round starts.
@@ -44,7 +46,7 @@ pub(crate) struct Admission {
 }
 
 impl Admission {
-    pub(super) fn new(reactor: NonZeroU32, max_calls: usize, workers: usize) -> Self {
+    pub(super) fn new(reactor: NonZeroU32, max_calls: Allowance, workers: Allowance) -> Self {
         let (working, requests, jobs, refusals, cancelled) = Default::default();
         let (calls, workers) = (Gate::new(max_calls), Gate::new(workers));
         Self {
@@ -164,10 +166,23 @@ impl Admission {
         if ready { Time::ZERO } else { self.calls.due().min(self.workers.due()) }
     }
 
+    /// Gives other cores the places and the workers that no call here waits for.
+    pub(super) fn give_up_spares(&mut self, core: &mut Core) {
+        if !self.calls.has_waiters() {
+            self.calls.rebalance(0, core);
+        }
+        if !self.workers.has_waiters() {
+            self.workers.rebalance(0, core);
+        }
+    }
+
     /// Gives free workers to the jobs that wait, and refuses those that are too late for one.
-    pub(super) fn admit_jobs(&mut self, shallowest: u8, now: Time) {
+    pub(super) fn admit_jobs(&mut self, shallowest: u8, now: Time, core: &mut Core) {
         while let Some((served, job)) = self.workers.overdue(now) {
             self.refusals.push((served, too_late("a worker", "workers"), Some(job)));
+        }
+        if self.workers.has_waiters() {
+            self.workers.rebalance(usize::MAX, core);
         }
         while let Some((worker, (served, job))) = self.workers.admit(shallowest) {
             self.start_job(worker, served, job);
@@ -175,9 +190,12 @@ impl Admission {
     }
 
     /// Likewise fills this round's batch, with one request from each peer in turn.
-    pub(super) fn admit_requests(&mut self, shallowest: u8, now: Time) {
+    pub(super) fn admit_requests(&mut self, shallowest: u8, now: Time, core: &mut Core) {
         while let Some((served, _)) = self.calls.overdue(now) {
             self.refusals.push((served, too_late("its turn", "limits.max_calls"), None));
+        }
+        if self.calls.has_waiters() {
+            self.calls.rebalance(self.quota.saturating_sub(self.requests.list.len()), core);
         }
         while self.requests.list.len() < self.quota
             && let Some((place, (served, (arrived, payload, sender)))) =

@@ -6,7 +6,7 @@ use std::time::Duration;
 use petasos_bulk::LinkId;
 use petasos_na::Result;
 use petasos_na::fork::ParentOnly;
-use petasos_na::provider::{ConnId, Direct, Full, Provider, Rma, Time};
+use petasos_na::provider::{ConnId, Direct, Full, Newcomer, Provider, Rma, Time};
 
 use crate::session::Wire;
 
@@ -21,7 +21,7 @@ pub(crate) struct Endpoint {
 
 /// What the reactor knows of a provider. It is at hand while the provider is busy reporting.
 pub(super) struct Facts {
-    instance: String,
+    pub instance: String,
     pub direct: Option<Direct>,
     pub reports_death: bool,
     /// Whether it leads to this engine itself.
@@ -112,6 +112,14 @@ impl Endpoints {
 
     pub fn provider(&mut self, endpoint: usize) -> Option<&mut (dyn Provider + 'static)> {
         self.list.get_mut(endpoint).map(|endpoint| &mut *endpoint.provider)
+    }
+
+    /// Takes on a connection that another core's provider of this instance has accepted.
+    pub(super) fn adopt(&mut self, instance: &str, newcomer: Newcomer, now: Time) {
+        if let Some(endpoint) = self.find(instance).map(|it| &mut self.list[it]) {
+            endpoint.provider.adopt(newcomer);
+            endpoint.facts.last_active = now;
+        }
     }
 
     /// For each endpoint in order, the descriptor that it has to sleep on.

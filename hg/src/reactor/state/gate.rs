@@ -8,7 +8,9 @@ use std::collections::BTreeSet;
 use petasos_bulk::shares::{Position, Shares, Stalled, Tenant};
 use petasos_na::provider::Time;
 
+use super::cores::Core;
 use super::served::{Parent, Place, Served};
+use crate::budget::Allowance;
 use crate::session::MAX_DEPTH;
 
 /// The most calls that are inside by a reserve.
@@ -16,6 +18,8 @@ const MAX_RESERVED: usize = 1024;
 
 pub(super) struct Gate<T> {
     shares: Shares<(Served, Time, T)>,
+    /// This core's part of the limit, which is the capacity of `shares`.
+    allowance: Allowance,
     /// The waiters by when they give up.
     patience: BTreeSet<(Time, Position)>,
     /// Those of them that are nested, by depth.
@@ -28,15 +32,44 @@ fn position(call: &Parent) -> Position {
 }
 
 impl<T> Gate<T> {
-    pub fn new(capacity: usize) -> Self {
+    pub fn new(allowance: Allowance) -> Self {
         let (patience, nested, reserved) = Default::default();
-        Self { shares: Shares::new(capacity), patience, nested, reserved }
+        Self {
+            shares: Shares::new(allowance.held() as usize),
+            allowance,
+            patience,
+            nested,
+            reserved,
+        }
     }
 
     /// Takes an ordinary place, if there is one and nobody waits.
     #[inline]
     pub fn try_enter(&mut self) -> bool {
-        self.shares.try_take()
+        self.shares.try_take() || !self.has_waiters() && self.draw() && self.shares.try_take()
+    }
+
+    /// Gets room for one more from the engine's budget, if it has any.
+    #[cold]
+    fn draw(&mut self) -> bool {
+        let drawn = self.allowance.covers(self.shares.taken() as u64 + 1);
+        self.shares.set_capacity(self.allowance.held() as usize);
+        drawn
+    }
+
+    /// Gives other cores the places that are free, and takes its turn with them for up to `most` of
+    /// its waiters, which should be let in next.
+    pub fn rebalance(&mut self, most: usize, core: &mut Core) {
+        if core.count() == 1 {
+            return;
+        }
+        let (used, waiting) = (self.shares.in_use(), self.shares.healthy_waiters().min(most));
+        self.allowance.rebalance(used as u64, waiting as u64, |other| core.wake(other));
+        self.shares.set_capacity(self.allowance.held() as usize);
+        if waiting == 0 && most > 0 && self.has_waiters() {
+            // Stalled peers get only what no core waits for.
+            self.draw();
+        }
     }
 
     #[inline]
@@ -108,7 +141,9 @@ impl<T> Gate<T> {
     }
 
     pub fn can_admit(&self, shallowest: u8) -> bool {
-        self.shares.next_in_turn().is_some() || self.next_by_reserve(shallowest).is_some()
+        self.allowance.may_ask() && self.shares.healthy_waiters() > 0
+            || self.shares.next_in_turn().is_some()
+            || self.next_by_reserve(shallowest).is_some()
     }
 
     /// Lets the next waiter in, if one may come.

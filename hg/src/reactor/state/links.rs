@@ -8,6 +8,7 @@ use petasos_na::provider::{ConnInfo, Direct, Time};
 use petasos_na::table::Table;
 use petasos_na::{Error, ErrorKind, Payload, Result, log};
 
+use super::cores::{Census, Core};
 use super::dials::{DialId, Dials};
 use super::endpoints::{Connection, Endpoints, Facts};
 use super::link::{Agenda, Link};
@@ -44,21 +45,23 @@ pub(crate) struct Links {
     random: blake3::OutputReader,
     /// The number of links at which idle ones are next probed.
     crowd: usize,
+    census: Census,
 }
 
 impl Links {
-    pub(super) fn new(limits: &Limits, secret: Option<&[u8]>, seed: [u8; 32]) -> Self {
+    pub(super) fn new(core: &Core, limits: &Limits, secret: Option<&[u8]>, seed: [u8; 32]) -> Self {
         let (mut random, mut incarnation) =
             (blake3::Hasher::new_keyed(&seed).finalize_xof(), [0; 8]);
         random.fill(&mut incarnation);
         Self {
-            table: Table::default(),
+            table: Table::above(core.floor()),
             agenda: Agenda { tick: tick_length(limits), ..Agenda::default() },
             changes: Vec::new(),
             dials: Dials::default(),
             identity: Identity::new(u64::from_le_bytes(incarnation), secret),
             random,
             crowd: MIN_CROWD,
+            census: core.census(),
         }
     }
 
@@ -108,6 +111,7 @@ impl Links {
     #[cold]
     fn start(&mut self, dial: DialId, endpoints: &mut Endpoints, now: Time) -> LinkId {
         let (id, _) = self.table.insert_with(|id| Link::new(id, None, Some(dial)));
+        self.census.enter(false);
         self.dials.set_link(dial, Some(id));
         if let Err(cause) = self.connect(id, None, endpoints, now) {
             self.fail(id, cause);
@@ -152,10 +156,13 @@ impl Links {
         cx: &Context,
     ) {
         let (known, nonce) = (facts.link(connection.conn), self.random_bytes());
-        let crowded = self.table.len() >= cx.limits.max_peers;
+        let mut crowded = false;
         let link = match known.and_then(|id| self.table.get_mut(id)) {
             Some(link) => link,
-            None => self.table.insert_with(|id| Link::new(id, Some(connection), None)).1,
+            None => {
+                crowded = self.census.enter(true) >= cx.limits.max_peers;
+                self.table.insert_with(|id| Link::new(id, Some(connection), None)).1
+            }
         };
         facts.bind(connection.conn, Some(link.id));
         let handshake = Handshake::new(&self.identity, &cx.limits, link.dial.is_some(), nonce);
@@ -270,7 +277,8 @@ impl Links {
     /// Where a transport does not notice dead peers, finds them each time the links have doubled.
     pub(super) fn probe_if_crowded(&mut self, endpoints: &Endpoints, cx: &Context) {
         let count = self.table.len();
-        let full = count >= cx.limits.max_peers && self.agenda.ticks.len() < count / 2;
+        let full =
+            self.census.total() >= cx.limits.max_peers && self.agenda.ticks.len() < count / 2;
         self.crowd = self.crowd.min(MIN_CROWD.max(2 * count));
         if count <= self.crowd && !full {
             return;
@@ -315,6 +323,7 @@ impl Links {
 
     pub(super) fn remove(&mut self, id: LinkId, cause: Error) {
         let Some(Link { session, dial, peer, .. }) = self.table.remove(id) else { return };
+        self.census.leave();
         self.agenda.awaited.remove(&id);
         dial.into_iter().for_each(|dial| self.dials.set_link(dial, None));
         let reported = peer.filter(|_| !session.is_own());

@@ -6,6 +6,7 @@
 mod admission;
 mod batch;
 mod clock;
+mod cores;
 mod dials;
 mod endpoints;
 mod gate;
@@ -29,12 +30,15 @@ use petasos_bulk::memory::Memory;
 use petasos_bulk::protocol::{Event as BulkEvent, Permission, RegionId, Resources};
 use petasos_bulk::{Key, LinkId, OperationId, Stock, Summary};
 use petasos_na::provider::{ErrorExt, Time};
+use petasos_na::table::Id;
 use petasos_na::{Error, ErrorKind, Payload, Result, log};
 
 use self::admission::Admission;
 pub(crate) use self::admission::too_late;
 pub(crate) use self::batch::{Batch, Service};
 pub(crate) use self::clock::Clock;
+use self::cores::core_of;
+pub(crate) use self::cores::{Commons, Core, MAX_CORES};
 pub(crate) use self::dials::{Candidate, DialId};
 pub(crate) use self::endpoints::{Endpoint, Endpoints};
 pub(crate) use self::life::{Life, closed};
@@ -84,23 +88,28 @@ pub(crate) struct State {
 
 impl State {
     pub fn new(
-        number: NonZeroU32,
-        (limits, workers): (Limits, usize),
+        mut core: Core,
+        mut limits: Limits,
         secret: Option<&[u8]>,
         seed: [u8; 32],
         clock: Clock,
     ) -> Self {
+        let (number, [calls, workers, room]) = (core.number(), core.allowances());
+        limits.max_pending = (limits.max_pending / core.count()).max(1);
+        limits.max_quarantine /= core.count() as u64;
         // SAFETY: endpoints are only added until `close` drops them all, ahead of `Resources::close`.
         // `Links` makes each path from its own connection, and closes that before the session. Only
         // `Receiver` reports completions. A pool's buffers keep it, and so its arena.
         #[expect(unsafe_code)]
-        let bulk = unsafe { Resources::new(limits.bulk_window, limits.max_quarantine) };
+        let mut bulk = unsafe { Resources::new(limits.bulk_window, limits.max_quarantine) };
+        core.directory.take().into_iter().for_each(|directory| bulk.join(directory));
         let parts = Recipients {
-            links: Links::new(&limits, secret, seed),
-            operations: Operations::new(),
-            admission: Admission::new(number, limits.max_calls, workers),
-            cx: Context::new(limits, bulk),
+            links: Links::new(&core, &limits, secret, seed),
+            operations: Operations::new(core.floor()),
+            admission: Admission::new(number, calls, workers),
+            cx: Context { room, serial: core.floor(), ..Context::new(limits, bulk) },
             clock,
+            core,
             crowd_grew: false,
         };
         let (endpoints, tasks, service, garbage, counters) = Default::default();
@@ -188,6 +197,9 @@ impl State {
         if !spinning || self.rounds.is_multiple_of(SPINS_PER_CLOCK) {
             self.read_clock();
         }
+        if self.parts.core.is_pressed() {
+            self.help_other_cores();
+        }
         let mut moved = self.flush();
         for _ in 0..POLLS_WHEN_BEHIND {
             let polled = self.poll(thorough);
@@ -230,8 +242,61 @@ impl State {
         if self.parts.crowd_grew {
             self.parts.crowd_grew = false;
             self.parts.links.probe_if_crowded(&self.endpoints, &self.parts.cx);
+            self.send_errands();
         }
         moved
+    }
+
+    /// Has the errands for other cores run as the lock is released. Returns whether there were any.
+    fn send_errands(&mut self) -> bool {
+        let any = !self.parts.core.errands.is_empty();
+        self.garbage.append(&mut self.parts.core.errands);
+        any
+    }
+
+    /// Gives back what this core can spare of the engine's budgets, and looks for stalled peers while
+    /// others wait. Returns whether that left errands.
+    #[cold]
+    fn help_other_cores(&mut self) -> bool {
+        let Recipients { links, operations, admission, cx, core, .. } = &mut self.parts;
+        core.publish_depth(operations.shallowest_nested());
+        admission.give_up_spares(core);
+        cx.room.rebalance(cx.buffered, 0, |other| core.wake(other));
+        if core.is_pressed() && !links.agenda.awaited.is_empty() {
+            self.patrol.summon(None, cx.now);
+        }
+        self.send_errands()
+    }
+
+    /// Whether `parent` is a call to another core of this engine, which is then asked to say when it
+    /// is cancelled.
+    #[cold]
+    fn adopt(&mut self, parent: &Parent) -> bool {
+        let (core, serial) = (&mut self.parts.core, parent.serial);
+        let (this, Some(home)) = (core.index, core.commons.core_with(parent.reactor)) else {
+            return false;
+        };
+        core.send(home, move |state| {
+            state.parts.core.adopters.insert(this);
+            if state.parts.admission.is_cancelled(serial) {
+                state.cancel_children(serial);
+            }
+        });
+        self.send_errands()
+    }
+
+    /// Ends the operations that are part of a cancelled call, on whichever core they are.
+    fn cancel_children(&mut self, serial: u64) {
+        while let Some(child) = self.parts.operations.child_of(serial) {
+            self.abort(child, caller_gone());
+        }
+        let core = &mut self.parts.core;
+        if core_of(serial) == core.index {
+            for other in core.adopters.clone() {
+                core.send(other, move |state| state.cancel_children(serial));
+            }
+            self.send_errands();
+        }
     }
 
     #[inline]
@@ -257,12 +322,14 @@ impl State {
         }
         self.settle();
         self.advance_shutdown();
-        let Recipients { links, operations, admission, .. } = &mut self.parts;
-        admission.admit_jobs(operations.shallowest_nested(), now);
-        admission.admit_requests(operations.shallowest_nested(), now);
+        let Recipients { links, operations, admission, core, .. } = &mut self.parts;
+        let shallowest = core.shallowest(operations.shallowest_nested());
+        admission.admit_jobs(shallowest, now, core);
+        admission.admit_requests(shallowest, now, core);
         if admission.has_waiters() && !links.agenda.awaited.is_empty() {
             self.patrol.summon(None, now);
         }
+        self.send_errands();
         self.settle();
     }
 
@@ -329,6 +396,22 @@ impl State {
         self.settle();
     }
 
+    /// Acts on what came of requests that another core has dispatched, and sends their answers.
+    pub fn absorb_lent(&mut self, requests: &mut Requests) {
+        self.read_clock();
+        for (_, request) in requests.iter_mut() {
+            match std::mem::replace(&mut request.fate, Fate::Deferred) {
+                Fate::Answered(verdict) => {
+                    self.answer(&request.served, verdict, &mut request.payload)
+                }
+                Fate::Deferred => {}
+                Fate::Blocking(job) => self.parts.admission.assign(request, job.0, job.1),
+                Fate::Unserved => self.fail_call(&request.served, shutting_down()),
+            }
+        }
+        self.flush();
+    }
+
     #[inline(never)]
     fn absorb_the_rest(&mut self, batch: &mut Batch) {
         let Recipients { links, cx, .. } = &mut self.parts;
@@ -391,10 +474,22 @@ impl State {
         if sending || self.has_batch() || self.parts.operations.has_completions() {
             return Time::ZERO;
         }
-        let Recipients { operations, admission, cx, .. } = &self.parts;
-        let waiters = admission.due(operations.shallowest_nested());
-        let timers = self.next_timer().min(waiters).min(self.life.due(cx.buffered > 0, cx.now));
-        timers.min(self.endpoints.arm(cx.now))
+        let (now, ending) = (self.now(), self.next_stage());
+        if self.parts.core.count() > 1 && self.help_other_cores() {
+            return Time::ZERO;
+        }
+        let Recipients { operations, admission, core, .. } = &self.parts;
+        let own = operations.shallowest_nested();
+        let waiters =
+            admission.due(if admission.has_waiters() { core.shallowest(own) } else { own });
+        self.next_timer().min(waiters).min(ending).min(self.endpoints.arm(now))
+    }
+
+    /// When the next stage of a shutdown may come.
+    fn next_stage(&mut self) -> Time {
+        let Recipients { cx, core, .. } = &mut self.parts;
+        let busy = self.life != Life::Running && core.has_calls_left(cx.buffered > 0);
+        self.life.due(busy, cx.now)
     }
 
     /// Whether the parts have reported anything that has yet to be acted on.
@@ -469,9 +564,7 @@ impl State {
             Event::Dropped(cause) => self.count_lost_call(&cause),
             Event::Cancelled(tenant, serial) => {
                 if admission.cancel((tenant, serial)) {
-                    while let Some(child) = self.parts.operations.child_of(serial) {
-                        self.abort(child, caller_gone());
-                    }
+                    self.cancel_children(serial);
                 }
             }
         }
@@ -493,6 +586,15 @@ impl State {
                 links.transfers(id.link, &mut cx.bulk, |transfers, bulk| {
                     transfers.interrupt(id, bulk)
                 });
+            }
+            BulkEvent::Mirrored(core, lease) => {
+                self.parts.core.send(core, |state| state.bulk().0.retire_mirror(lease));
+                self.send_errands();
+            }
+            BulkEvent::MirrorEnded(lease, view) => {
+                self.garbage.push(Box::new(view));
+                self.parts.core.send(lease.home, |state| state.bulk().0.end_lease(lease));
+                self.send_errands();
             }
         }
     }
@@ -649,7 +751,8 @@ impl State {
 
     /// Notes that a handler waits for the peer of a link.
     fn await_peer(&mut self, link: LinkId) {
-        let Recipients { links, admission, cx, .. } = &mut self.parts;
+        let Recipients { links, operations, admission, cx, core, .. } = &mut self.parts;
+        core.publish_depth(operations.shallowest_nested());
         if links.agenda.awaited.insert(link) && self.patrol.has_waiters(admission.has_waiters()) {
             self.patrol.summon(None, cx.now);
         }
@@ -658,7 +761,13 @@ impl State {
     /// Hands a pool's free buffers to the operations that wait for them.
     pub fn serve_pool(&mut self, stock: &Stock) {
         while let Some((id, buffer)) = stock.serve() {
-            self.finish(id, buffer.map(Outcome::Buffer));
+            let (core, result) = (core_of(id.generation()), buffer.map(Outcome::Buffer));
+            if core == self.parts.core.index {
+                self.finish(id, result);
+            } else {
+                self.parts.core.send(core, move |state| state.finish(id, result));
+                self.send_errands();
+            }
         }
     }
 
@@ -705,11 +814,13 @@ impl State {
             self.read_clock();
         }
         self.answer(served, verdict, payload);
-        let Recipients { links, operations, admission, cx, .. } = &mut self.parts;
+        let Recipients { operations, admission, cx, core, .. } = &mut self.parts;
         if admission.has_waiters() {
-            admission.admit_jobs(operations.shallowest_nested(), cx.now);
+            admission.admit_jobs(core.shallowest(operations.shallowest_nested()), cx.now, core);
+            self.send_errands();
         }
-        let link = links.table.occupant_mut(served.call.tenant).filter(|_| !self.in_round);
+        let link =
+            self.parts.links.table.occupant_mut(served.call.tenant).filter(|_| !self.in_round);
         if link.is_some_and(|(_, link)| link.is_first_post(self.rounds)) {
             self.flush_now();
         }
@@ -742,14 +853,16 @@ impl State {
     }
 
     fn advance_shutdown(&mut self) {
-        let Recipients { links, cx, .. } = &self.parts;
+        let due = self.next_stage();
+        let Recipients { links, cx, core, .. } = &self.parts;
         match self.life {
-            Life::Draining { .. } if cx.now >= self.life.due(cx.buffered > 0, cx.now) => {
+            Life::Draining { .. } if cx.now >= due => {
                 self.life = Life::Lingering { until: cx.now + cx.limits.linger };
                 self.cancel_everything();
             }
             Life::Lingering { until }
-                if cx.now >= until || links.are_drained(&mut self.endpoints) =>
+                if (cx.now >= until || links.are_drained(&mut self.endpoints))
+                    && core.may_close() =>
             {
                 self.close()
             }
@@ -773,7 +886,10 @@ impl State {
     }
 
     pub fn close(&mut self) {
-        self.life = Life::Closed;
+        let before = std::mem::replace(&mut self.life, Life::Closed);
+        if before.is_working() {
+            self.parts.core.broadcast(|state| state.shut_down(Duration::ZERO));
+        }
         for link in self.parts.links.table.ids() {
             self.parts
                 .links
@@ -793,6 +909,10 @@ impl State {
         }
         self.parts.links.agenda.dirty.clear();
         self.garbage.push(Box::new((std::mem::take(&mut self.tasks), self.patrol.close())));
+        if !before.is_closed() {
+            self.parts.core.on_closed();
+        }
+        self.send_errands();
     }
 
     /// A closed engine has no more rounds, so this delivers its results, and lets go of its service.

@@ -124,9 +124,9 @@ impl Index {
 }
 
 impl Operations {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(floor: u64) -> Self {
         let index = Index { timers: Timers::new(), depths: Box::new([0; _]), occupied: 0 };
-        Self { table: Table::default(), index, completions: Vec::new(), wakers: Vec::new() }
+        Self { table: Table::above(floor), index, completions: Vec::new(), wakers: Vec::new() }
     }
 
     #[inline]

@@ -23,24 +23,35 @@ pub(super) struct Patrol {
     pub due: Time,
     /// The pools that have had waiters since the last patrol, by the id of their arena.
     pools: BTreeMap<u64, Stock>,
+    /// Those of them that the other cores have yet to hear of. Their peers may have the buffers.
+    news: BTreeSet<u64>,
 }
 
 impl Patrol {
     pub fn new() -> Self {
-        Self { due: Time::NEVER, pools: BTreeMap::new() }
+        Self { due: Time::NEVER, pools: BTreeMap::new(), news: BTreeSet::new() }
     }
 
     /// Notes that something waits, perhaps for a buffer of `pool`.
     pub fn summon(&mut self, pool: Option<&Stock>, now: Time) {
         self.due = self.due.min(now + INTERVAL);
         if let Some(pool) = pool {
-            self.pools.entry(pool.arena().id()).or_insert_with(|| pool.clone());
+            self.news.insert(pool.arena().id());
+            self.watch(pool, now);
         }
+    }
+
+    fn watch(&mut self, pool: &Stock, now: Time) {
+        self.due = self.due.min(now + INTERVAL);
+        self.pools.entry(pool.arena().id()).or_insert_with(|| pool.clone());
     }
 
     /// Says who has stalled to all that is shared. It returns the pools, which may now be able to
     /// serve some waiters, and which must be dropped outside the lock.
-    pub fn run(&mut self, Recipients { links, admission, cx, .. }: &mut Recipients) -> Vec<Stock> {
+    pub fn run(
+        &mut self,
+        Recipients { links, admission, cx, core, .. }: &mut Recipients,
+    ) -> Vec<Stock> {
         let (mut stalled, mut calls) = (BTreeSet::new(), 0);
         links.agenda.awaited.retain(|id| {
             let Some(link) = links.table.get_mut(*id) else { return false };
@@ -58,13 +69,22 @@ impl Patrol {
         });
         let (stalled, pools) = (Arc::new(stalled), self.pools.values().cloned().collect());
         admission.set_stalled(&stalled, calls, cx.limits.max_calls);
-        self.pools.retain(|_, pool| {
-            pool.set_stalled(&stalled);
-            pool.waiters() > 0 || !stalled.is_empty()
-        });
+        core.share_stalled(&stalled, |all| self.pools.values().for_each(|it| it.set_stalled(all)));
+        for pool in std::mem::take(&mut self.news).iter().filter_map(|id| self.pools.get(id)) {
+            let pool = pool.clone();
+            core.broadcast(move |state| {
+                if !state.life.is_closed() {
+                    let now = state.read_clock();
+                    state.patrol.watch(&pool, now);
+                }
+                state.garbage.push(Box::new(pool));
+            });
+        }
+        self.pools.retain(|_, pool| pool.waiters() > 0 || !stalled.is_empty());
         // Without a peer to suspect, the next handler that waits for one brings the patrol back.
+        let calls_wait = admission.has_waiters() || core.is_pressed();
         let suspects = !links.agenda.awaited.is_empty();
-        let needed = !stalled.is_empty() || suspects && self.has_waiters(admission.has_waiters());
+        let needed = !stalled.is_empty() || suspects && self.has_waiters(calls_wait);
         self.due = if needed { cx.now + INTERVAL } else { Time::NEVER };
         pools
     }

@@ -10,6 +10,7 @@ use petasos_na::provider::{ErrorExt, Time};
 use petasos_na::{Error, ErrorKind, Payload, Result};
 
 use super::State;
+use super::cores::{core_of, pool_tenant};
 use super::life::closed;
 use super::links::Target;
 use super::operations::{Manner, Outcome, Reply, Stage};
@@ -43,7 +44,7 @@ pub(crate) struct Post<'a> {
     state: &'a mut State,
     terms: &'a Terms,
     deadline: Time,
-    /// The serial number of the call that can cancel it, which only one of this reactor can; or 0.
+    /// The serial number of the call that can cancel it, which only one of this engine can; or 0.
     parent: u64,
 }
 
@@ -67,7 +68,8 @@ impl<'a> Post<'a> {
                     .min(parent.map_or(Time::NEVER, |it| it.deadline))
             }
         };
-        let parent = terms.parent.filter(|parent| parent.reactor == state.number);
+        let parent =
+            terms.parent.filter(|parent| parent.reactor == state.number || state.adopt(parent));
         Self { state, terms, deadline, parent: parent.map_or(0, |parent| parent.serial) }
     }
 
@@ -277,7 +279,9 @@ impl<'a> Post<'a> {
 #[inline]
 pub(crate) fn claim(parent: Option<Parent>, need: Need, holder: Option<u64>) -> Claim {
     match parent {
-        Some(parent) => Claim { tenant: parent.tenant, holder: Some(parent.serial), need },
+        Some(Parent { serial, tenant, .. }) => {
+            Claim { tenant: pool_tenant(core_of(serial), tenant), holder: Some(serial), need }
+        }
         None => Claim { tenant: NO_PEER, holder, need },
     }
 }

@@ -1,11 +1,12 @@
 //! Where a provider reports: each frame goes to its session, and what comes of it to the reactor.
 
 use petasos_na::frame::Head;
-use petasos_na::provider::{ConnId, ConnInfo, OpId, PLACED_HEAD, Sink};
+use petasos_na::provider::{ConnId, ConnInfo, Newcomer, OpId, PLACED_HEAD, Sink};
 use petasos_na::{Error, Result};
 
 use super::admission::Admission;
 use super::clock::Clock;
+use super::cores::Core;
 use super::endpoints::{Connection, Facts};
 use super::link::Link;
 use super::links::Links;
@@ -19,7 +20,9 @@ pub(super) struct Recipients {
     pub admission: Admission,
     pub cx: Context,
     pub clock: Clock,
-    /// Whether a peer has connected over a transport that does not notice when one dies.
+    pub core: Core,
+    /// Whether a peer has connected that is for another core, or whose transport does not notice
+    /// when one dies.
     pub crowd_grew: bool,
 }
 
@@ -44,6 +47,19 @@ impl Receiver<'_> {
 }
 
 impl Sink for Receiver<'_> {
+    fn pass_on(&mut self, newcomer: Newcomer) -> Option<Newcomer> {
+        let (to, instance) = (self.to.core.place(), self.facts.instance.clone());
+        if to == self.to.core.index {
+            return Some(newcomer);
+        }
+        self.to.crowd_grew = true;
+        self.to.core.send(to, move |state| {
+            let now = state.read_clock();
+            state.endpoints.adopt(&instance, newcomer, now);
+        });
+        None
+    }
+
     fn up(&mut self, conn: ConnId, info: ConnInfo) {
         self.to.crowd_grew |= !self.facts.reports_death && self.facts.link(conn).is_none();
         self.to.links.greet(

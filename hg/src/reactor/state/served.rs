@@ -17,7 +17,7 @@ const NOTICE: Duration = Duration::from_millis(10);
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Parent {
     pub deadline: Time,
-    /// No other call to its reactor has it, and it is never 0.
+    /// No other call to its engine has it, and it is never 0.
     pub serial: u64,
     /// The number of that reactor.
     pub reactor: std::num::NonZeroU32,
@@ -133,6 +133,14 @@ impl Requests {
         }
         let sender = self.senders.len() as u32 - 1;
         self.list.push(Request { served, arrived, payload, fate: Fate::Unserved, sender });
+    }
+
+    /// Takes over `request` for another core, and leaves it deferred.
+    pub fn lend(request: &mut Request, sender: &Arc<PeerInfo>) -> Self {
+        let mut lent = Self::default();
+        lent.push(request.served, request.arrived, std::mem::take(&mut request.payload), sender);
+        request.fate = Fate::Deferred;
+        lent
     }
 
     /// Empties it. The last sender stays, since it mostly sends the next request too.
