@@ -23,16 +23,21 @@ const ANSWER: u8 = 7;
 /// The operation, how many are in flight, and the most instructions that one may take.
 const LIMITS: [(&str, u64, u64); 4] =
     [("call", 1, 2000), ("call", 64, 1200), ("pull", 1, 4500), ("pull", 64, 3500)];
+/// The engines of the last rows have this many cores, and a call may take this many percent more.
+const MANY_CORES: (usize, u64) = (8, 10);
 /// One run makes this many operations and another twice as many. Their difference holds no set-up.
 const OPERATIONS: u64 = 12_800;
 
 fn main() -> Result<ExitCode> {
     match &args().skip(1).collect::<Vec<_>>()[..] {
         [] => table(),
-        [operation, in_flight, batches] => {
-            run(operation, in_flight.parse()?, batches.parse()?).map(|()| ExitCode::SUCCESS)
+        [operation, in_flight, batches, cores @ ..] if cores.len() <= 1 => {
+            let cores = cores.first().map_or(Ok(1), |cores| cores.parse())?;
+            run(operation, in_flight.parse()?, batches.parse()?, cores).map(|()| ExitCode::SUCCESS)
         }
-        _ => Err("it takes no arguments, or call|pull IN_FLIGHT BATCHES for one run".into()),
+        _ => {
+            Err("it takes no arguments, or call|pull IN_FLIGHT BATCHES [CORES] for one run".into())
+        }
     }
 }
 
@@ -41,26 +46,33 @@ fn table() -> Result<ExitCode> {
         return Err("the limits are for an optimized build; add --release".into());
     }
     let mut misses = Misses::default();
-    heading(&["operation", "in flight", "instructions", "at most", "holds"]);
-    for (operation, in_flight, limit) in LIMITS {
-        let count = |operations| instructions(operation, in_flight, operations / in_flight);
+    heading(&["operation", "in flight", "cores", "instructions", "at most", "holds"]);
+    let mut row = |(operation, in_flight, limit), cores| -> Result<u64> {
+        let count = |operations| instructions(operation, in_flight, operations / in_flight, cores);
         let difference = count(2 * OPERATIONS)?.checked_sub(count(OPERATIONS)?);
         let each = difference.ok_or("the longer run took fewer instructions")? / OPERATIONS;
-        let holds = misses.judge(each <= limit, format_args!("{operation} {in_flight}"));
-        println!("| {operation} | {in_flight} | {each} | {limit} | {holds} |");
+        let holds = misses.judge(each <= limit, format_args!("{operation} {in_flight} {cores}"));
+        println!("| {operation} | {in_flight} | {cores} | {each} | {limit} | {holds} |");
+        Ok(each)
+    };
+    let counts = LIMITS.into_iter().map(|it| row(it, 1)).collect::<Result<Vec<_>>>()?;
+    for ((operation, in_flight, _), count) in LIMITS.into_iter().zip(counts) {
+        if operation == "call" {
+            row((operation, in_flight, count + count * MANY_CORES.1 / 100), MANY_CORES.0)?;
+        }
     }
     Ok(misses.conclude())
 }
 
 /// The instructions of one whole run of this program.
-fn instructions(operation: &str, in_flight: u64, batches: u64) -> Result<u64> {
+fn instructions(operation: &str, in_flight: u64, batches: u64, cores: usize) -> Result<u64> {
     let profile = tempfile::NamedTempFile::new()?;
     output(
         Command::new("valgrind")
             .args(["--quiet", "--tool=callgrind"])
             .arg(format!("--callgrind-out-file={}", profile.path().display()))
             .arg(current_exe()?)
-            .args([operation, &in_flight.to_string(), &batches.to_string()]),
+            .args([operation, &in_flight.to_string(), &batches.to_string(), &cores.to_string()]),
     )?;
     let profile = std::fs::read_to_string(profile)?;
     let total = profile.lines().find_map(|line| line.strip_prefix("summary: "));
@@ -68,13 +80,15 @@ fn instructions(operation: &str, in_flight: u64, batches: u64) -> Result<u64> {
 }
 
 /// Starts a batch of calls, drives both engines until all are answered, and repeats.
-fn run(operation: &str, in_flight: usize, batches: u64) -> Result<()> {
+fn run(operation: &str, in_flight: usize, batches: u64, cores: usize) -> Result<()> {
     let pulls = match operation {
         "call" => false,
         "pull" => true,
         _ => return Err("the operations are call and pull".into()),
     };
-    let builder = || Engine::builder().background(false).configure(|config| config.spin = true);
+    // The link is on the first core, which this thread drives. The others must not spin meanwhile.
+    let builder =
+        || Engine::builder().cores(cores).background(false).configure(|it| it.spin = cores == 1);
     let (server, client) = (builder().listen("shm://").build()?, builder().build()?);
     let pool = server.pool(64, 4096)?;
     server.register(ECHO, async |_, number| Ok(number))?;

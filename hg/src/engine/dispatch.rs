@@ -157,7 +157,10 @@ impl Service for Dispatcher {
                     self.entry = Some(entry);
                 }
                 Err(error) => {
-                    request.fate = Fate::Answered(Err(error));
+                    // One that has been lent has left its bytes to the borrower.
+                    if let Fate::Unserved = request.fate {
+                        request.fate = Fate::Answered(Err(error));
+                    }
                     requests.next();
                 }
             }

@@ -119,8 +119,13 @@ pub struct Daemon {
 
 impl Daemon {
     /// Its limits are tight, so that a short run meets them.
-    pub fn start(sim: &Sim, host: usize, checksum: bool, ledger: &Ledger) -> Result<Self> {
-        let builder = sim.engine().listen(addr_of(host)).configure(|config| {
+    pub fn start(
+        sim: &Sim,
+        host: usize,
+        (checksum, cores): (bool, usize),
+        ledger: &Ledger,
+    ) -> Result<Self> {
+        let builder = sim.engine().listen(addr_of(host)).cores(cores).configure(|config| {
             config.limits.timeout = Duration::from_secs(4);
             config.limits.connect_timeout = Duration::from_secs(1);
             config.limits.peer_timeout = Duration::from_secs(1);

@@ -42,6 +42,7 @@ struct Run {
     sim: Sim,
     fabric: SimFabric,
     checksum: bool,
+    cores: usize,
     ledger: Ledger,
     daemons: Vec<Daemon>,
     flights: Vec<Flight>,
@@ -58,13 +59,15 @@ impl Run {
         let fabric = [ReadWrite, ReadOnly, FencedByClose, Unfenced, Messages][(seed % 5) as usize];
         let (sim, ledger) = (Sim::with_fabric(seed, fabric), Ledger::default());
         let checksum = seed.is_multiple_of(3);
-        let start = |host| Daemon::start(&sim, host, checksum, &ledger).unwrap();
+        let cores = if seed % 4 == 3 { 3 } else { 1 };
+        let start = |host| Daemon::start(&sim, host, (checksum, cores), &ledger).unwrap();
         Self {
             random: TestRng::from_seed(RngAlgorithm::ChaCha, &seed.to_le_bytes().repeat(4)),
             daemons: (0..HOSTS).map(start).collect(),
             sim,
             fabric,
             checksum,
+            cores,
             ledger,
             flights: Vec::new(),
             last_id: 0,
@@ -185,7 +188,8 @@ impl Run {
         } else {
             self.sim.kill(engine).unwrap();
         }
-        let daemon = Daemon::start(&self.sim, host, self.checksum, &self.ledger).unwrap();
+        let daemon =
+            Daemon::start(&self.sim, host, (self.checksum, self.cores), &self.ledger).unwrap();
         self.daemons.insert(host, daemon);
     }
 

@@ -1,0 +1,132 @@
+//! Counts how often a small call writes a cache line that another core's calls touch.
+//! It exits with status 1 if that happens at all.
+//!
+//! A client and a server have two cores each, and so two links. Valgrind's `lackey` traces every load
+//! and store of the process, while first one thread makes calls and then another. Taking a lock and
+//! counting a reference are stores too. A handler with a shared counter shows that the method finds one.
+
+use std::collections::HashMap;
+use std::env::{args, current_exe};
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::process::{Command, ExitCode};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
+use std::time::Duration;
+
+use petasos::{Engine, Peer, Rpc};
+use petasos_bench::Result;
+use petasos_bench::process::output;
+use petasos_bench::summary::{Misses, heading};
+
+/// The calls take turns at these, so that each has to look its handler up.
+const RPCS: [Rpc<bool, ()>; 2] = [Rpc::new("bench.one"), Rpc::new("bench.other")];
+const CALLS: u64 = 256;
+const LINE: u64 = 64;
+/// Long enough for the cores that had work to fall asleep, under the trace.
+const REST: Duration = Duration::from_millis(500);
+
+#[repr(align(128))]
+struct Word(AtomicU64);
+
+/// It is written at the start and at the end of each thread's calls.
+static MARK: Word = Word(AtomicU64::new(0));
+static COUNTER: Word = Word(AtomicU64::new(0));
+
+fn main() -> Result<ExitCode> {
+    match &args().skip(1).collect::<Vec<_>>()[..] {
+        [] => table(),
+        [addr, in_flight, counts] => {
+            run(addr, in_flight.parse()?, counts.parse()?).map(|()| ExitCode::SUCCESS)
+        }
+        _ => Err("it takes no arguments".into()),
+    }
+}
+
+fn table() -> Result<ExitCode> {
+    let mut misses = Misses::default();
+    heading(&["transport", "in flight", "handler", "stores", "to shared lines", "as expected"]);
+    for (addr, in_flight, counts) in
+        [("shm://", 1, false), ("shm://", 64, false), ("tcp://", 1, false), ("shm://", 1, true)]
+    {
+        let (stores, shared) = trace(addr, in_flight, counts)?;
+        let holds = misses.judge(shared == 2 * CALLS * u64::from(counts), addr);
+        let [stores, shared] = [stores, shared].map(|it| it as f64 / (2 * CALLS) as f64);
+        let handler = if counts { "adds to one counter" } else { "empty" };
+        println!("| `{addr}` | {in_flight} | {handler} | {stores:.0} | {shared:.3} | {holds} |");
+    }
+    Ok(misses.conclude())
+}
+
+/// All stores during both threads' calls, and those to lines that were touched during the other's.
+fn trace(addr: &str, in_flight: u64, counts: bool) -> Result<(u64, u64)> {
+    let log = tempfile::NamedTempFile::new()?;
+    let mark = output(
+        Command::new("valgrind")
+            .args(["--quiet", "--tool=lackey", "--basic-counts=no", "--trace-mem=yes"])
+            .arg(format!("--log-file={}", log.path().display()))
+            .arg(current_exe()?)
+            .args([addr, &in_flight.to_string(), &counts.to_string()]),
+    )?;
+    let (mark, mut marks) = (mark.trim().parse::<u64>()?, 0);
+    let mut stores = [HashMap::<u64, u64>::new(), HashMap::new()];
+    for line in BufReader::new(File::open(log.path())?).lines() {
+        let line = line?;
+        let Some((kind @ (" L " | " S " | " M "), rest)) = line.split_at_checked(3) else {
+            continue;
+        };
+        let address = u64::from_str_radix(rest.split(',').next().unwrap_or_default(), 16)?;
+        if address == mark {
+            marks += usize::from(kind != " L ");
+        } else if let Some(stores) = stores.get_mut(marks / 2).filter(|_| marks % 2 == 1) {
+            *stores.entry(address / LINE).or_default() += u64::from(kind != " L ");
+        }
+    }
+    if marks != 4 {
+        return Err("the trace lacks the marks around the calls".into());
+    }
+    let [first, second] = &stores;
+    let shared = first.iter().filter_map(|(line, count)| Some(count + second.get(line)?));
+    Ok((first.values().chain(second.values()).sum(), shared.sum()))
+}
+
+fn run(addr: &str, in_flight: u64, counts: bool) -> Result<()> {
+    let builder = || {
+        Engine::builder().cores(2).configure(|config| {
+            // Nothing spins, and no timer wakes the core whose turn it is not.
+            let (limits, day) = (&mut config.limits, Duration::from_secs(24 * 3600));
+            (limits.timeout, limits.connect_timeout, limits.peer_timeout) = (day, day, day);
+            config.spin_time = Duration::ZERO;
+        })
+    };
+    let (server, client) = (builder().listen(addr).build()?, builder().build()?);
+    for rpc in RPCS {
+        server.register(rpc, async |_, counts| {
+            Ok(if counts {
+                _ = COUNTER.0.fetch_add(1, SeqCst)
+            })
+        })?;
+    }
+    let peer = client.peer(server.addr())?;
+    println!("{}", MARK.0.as_ptr().addr());
+    let turn = || {
+        calls(&peer, in_flight, counts)?;
+        thread::sleep(REST);
+        MARK.0.store(1, SeqCst);
+        calls(&peer, in_flight, counts)?;
+        Ok::<_, petasos::Error>(MARK.0.store(0, SeqCst))
+    };
+    turn()?;
+    Ok(thread::scope(|scope| scope.spawn(turn).join()).map_err(|_| "a thread panicked")??)
+}
+
+fn calls(peer: &Peer, in_flight: u64, counts: bool) -> petasos::Result<()> {
+    let mut rpcs = RPCS.into_iter().cycle();
+    for _ in 0..CALLS / in_flight {
+        let batch = rpcs.by_ref().take(in_flight as usize);
+        let batch: Vec<_> = batch.map(|rpc| peer.call(rpc, &counts).start()).collect();
+        batch.into_iter().try_for_each(|call| call.wait())?;
+    }
+    Ok(())
+}
