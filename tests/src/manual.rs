@@ -28,6 +28,7 @@ pages! {
     bulk "docs/bulk.md"
     cluster "docs/cluster.md"
     configuration "docs/configuration.md"
+    cores "docs/cores.md"
     guide "docs/guide.md"
     simulation "docs/simulation.md"
 }
