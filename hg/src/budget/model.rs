@@ -49,7 +49,7 @@ impl Engine {
 
     /// Makes a change and rebalances under the core's lock, and then runs the errands. A core that
     /// is woken takes its turn at once. Returns whether this one still waits.
-    fn round(&self, core: usize, change: impl FnOnce(&mut State)) -> bool {
+    fn round(&self, core: usize, change: &dyn Fn(&mut State)) -> bool {
         let (mut state, mut errands) = (self.cores[core].state.lock().unwrap(), Vec::new());
         let before = state.used;
         change(&mut state);
@@ -62,7 +62,7 @@ impl Engine {
         let waits = *waiting > 0;
         drop(state);
         for other in errands {
-            self.round(other, |state| state.woken = true);
+            self.round(other, &|state| state.woken = true);
             self.cores[other].doorbell.notify_one();
         }
         waits
@@ -77,7 +77,7 @@ impl Engine {
     /// Takes `amount`, sleeping until it has it all.
     fn take(&self, core: usize, amount: u64) {
         let Core { state, doorbell } = &self.cores[core];
-        let mut waits = self.round(core, |state| match state.allowance.covers(amount) {
+        let mut waits = self.round(core, &|state| match state.allowance.covers(amount) {
             true => state.used = amount,
             false => state.waiting = amount,
         });
@@ -91,7 +91,7 @@ impl Engine {
     }
 
     fn give_back(&self, core: usize) {
-        self.round(core, |state| state.used = 0);
+        self.round(core, &|state| state.used = 0);
     }
 }
 

@@ -1,13 +1,13 @@
 //! Lending peers' calls to idle cores, while handlers are slow.
 //!
-//! A link stays on its core. But if that has slow calls from several peers, it lends some of those
-//! peers to cores that have none. A peer's calls then go to one queue until all of them have been
-//! dispatched, so they are still handed out in order.
+//! A link stays on its core. But if that has slow calls from several links, it lends some of those
+//! links to cores that have none. A link's calls then go to one queue, with one task that dispatches
+//! them, until that has run dry; so they are still handed out in order.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::pin::Pin;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -24,33 +24,37 @@ use crate::reactor::state::{Fate, PeerChange, Request, Requests, Service};
 const SLOW: Duration = Duration::from_micros(20);
 
 /// What a core tells the others of its work. It writes this only around slow calls.
-#[derive(Default)]
 #[repr(align(128))]
 pub(super) struct Load {
-    /// Whether it has a loan, or takes none.
-    taken: AtomicBool,
-    /// The nanosecond until which it counts as busy with its own peers.
+    /// How many links it has borrowed.
+    borrowed: AtomicUsize,
+    /// The nanosecond until which it counts as busy with its own.
     busy_until: AtomicU64,
 }
 
 impl Load {
-    /// A core that has no thread of its own is not `available`.
+    /// A core that has no thread of its own is not `available`, and never seems idle.
     pub fn new(available: bool) -> Self {
-        Self { taken: (!available).into(), ..Self::default() }
+        Self { borrowed: usize::from(!available).into(), busy_until: 0.into() }
     }
 
     fn set_busy(&self, until: Time) {
         self.busy_until.store(until.nanos_since(Time::ZERO), Relaxed);
     }
 
-    fn try_take(&self, now: Time) -> bool {
-        self.busy_until.load(Relaxed) <= now.nanos_since(Time::ZERO)
-            && !self.taken.load(Relaxed)
-            && !self.taken.swap(true, Relaxed)
+    /// How many links it has borrowed, and one more if its own have slow calls.
+    fn tasks(&self, now: Time) -> usize {
+        let busy = self.busy_until.load(Relaxed) > now.nanos_since(Time::ZERO);
+        self.borrowed.load(Relaxed) + usize::from(busy)
     }
 }
 
-/// The requests that wait for a borrower. `None` once that has dispatched them all, and ended.
+/// The cores that have no slow calls. Two lenders may pick the same, and a loan then moves on.
+fn idle_cores(loads: &[Load], now: Time) -> impl Iterator<Item = usize> {
+    (0..loads.len()).filter(move |core| loads[*core].tasks(now) == 0)
+}
+
+/// A link's requests that wait for its borrower. `None` once that has dispatched them all.
 type Queue = Arc<Mutex<Option<VecDeque<Requests>>>>;
 
 /// The service of one of several cores.
@@ -61,52 +65,60 @@ pub(super) struct Lender {
     loads: Arc<[Load]>,
     /// Whether the last calls that ran here were slow.
     slow: bool,
-    loans: Vec<(BTreeSet<LinkId>, Queue)>,
+    loans: BTreeMap<LinkId, Queue>,
 }
 
 fn may_be_lent(request: &Request) -> bool {
     matches!(request.fate, Fate::Unserved) && request.served.can_wait()
 }
 
-/// Moves the requests from these links to the queue.
-fn lend(requests: &mut Requests, links: &BTreeSet<LinkId>, queue: &mut VecDeque<Requests>) {
-    let lent = requests.iter_mut().filter(|(by, it)| may_be_lent(it) && links.contains(&by.link));
-    queue.extend(lent.map(|(sender, request)| Requests::lend(request, sender)));
+fn dispatched(requests: &mut Requests) -> usize {
+    requests.iter_mut().filter(|(_, request)| !matches!(request.fate, Fate::Unserved)).count()
 }
 
 impl Lender {
     pub fn new(dispatcher: Dispatcher, core: usize, loads: Arc<[Load]>) -> Self {
-        Self { dispatcher, core, loads, slow: false, loans: Vec::new() }
+        Self { dispatcher, core, loads, slow: false, loans: BTreeMap::new() }
     }
 
-    /// Deals the peers that have requests out, between this core and those that are idle.
-    fn find_borrowers(&mut self, requests: &mut Requests, now: Time) {
+    /// Moves the requests of the links that are lent to their queues.
+    fn feed_loans(&mut self, requests: &mut Requests) {
+        for (sender, request) in requests.iter_mut().filter(|(_, request)| may_be_lent(request)) {
+            if let Some(queue) = self.loans.get(&sender.link)
+                && let Some(queue) = &mut *lock(queue)
+            {
+                queue.push_back(Requests::lend(request, sender));
+            }
+        }
+        self.loans.retain(|_, queue| lock(queue).is_some());
+    }
+
+    /// Deals the other links that have requests out, between this core and those that are idle.
+    fn make_loans(&mut self, requests: &mut Requests, now: Time) {
         let waiting = requests.iter_mut().filter(|(_, request)| may_be_lent(request));
         let links: BTreeSet<_> = waiting.map(|(sender, _)| sender.link).collect();
-        let idle =
-            (0..self.loads.len()).filter(|it| *it != self.core && self.loads[*it].try_take(now));
-        let idle: Vec<_> = idle.take(links.len().saturating_sub(1)).collect();
-        for (turn, &core) in idle.iter().enumerate() {
-            let links = links.iter().copied().skip(turn + 1).step_by(idle.len() + 1).collect();
-            let mut queue = VecDeque::new();
-            lend(requests, &links, &mut queue);
-            let (dispatcher, queue) =
-                (self.dispatcher.for_core(core), Arc::new(Some(queue).into()));
-            self.loans.push((links, Arc::clone(&queue)));
-            let borrower = Borrower { dispatcher, queue, core, loads: self.loads.clone() };
-            self.dispatcher.engine.0.anchors[core].spawn(Box::new(borrower));
+        let others = idle_cores(&self.loads, now).take(links.len().saturating_sub(1));
+        let cores: Vec<_> = std::iter::once(self.core).chain(others).collect();
+        let dealt = links.into_iter().zip(cores.iter().cycle());
+        let loans: Vec<_> = dealt.filter(|(_, core)| **core != self.core).collect();
+        let queues = loans.iter().map(|(link, _)| (*link, Arc::new(Some(VecDeque::new()).into())));
+        let queues: Vec<(_, Queue)> = queues.collect();
+        self.loans.extend(queues.iter().cloned());
+        self.feed_loans(requests);
+        for ((_, queue), (_, &core)) in queues.into_iter().zip(loans) {
+            Borrower::start(&self.dispatcher, queue, core, &self.loads);
         }
     }
 
+    /// Lends what it can, and returns how many requests are then not to be dispatched here.
     #[cold]
-    fn share(&mut self, requests: &mut Requests, now: Time) {
-        self.loans.retain(|(links, queue)| {
-            lock(queue).as_mut().map(|queue| lend(requests, links, queue)).is_some()
-        });
+    fn share(&mut self, requests: &mut Requests, now: Time) -> usize {
+        self.feed_loans(requests);
         if self.slow {
             self.loads[self.core].set_busy(Time::NEVER);
-            self.find_borrowers(requests, now);
+            self.make_loans(requests, now);
         }
+        dispatched(requests)
     }
 
     #[cold]
@@ -115,21 +127,13 @@ impl Lender {
         if ran > 0 {
             self.slow = now - began >= SLOW * ran as u32;
         }
-        self.loads[self.core].set_busy(if self.slow { now + SLICE } else { Time::ZERO });
+        self.loads[self.core].set_busy(if self.slow && ran > 0 { now + SLICE } else { Time::ZERO });
     }
-}
-
-fn dispatched(requests: &mut Requests) -> usize {
-    requests.iter_mut().filter(|(_, request)| !matches!(request.fate, Fate::Unserved)).count()
 }
 
 impl Service for Lender {
     fn serve(&mut self, requests: &mut Requests, now: Time) {
-        let mut lent = 0;
-        if self.slow || !self.loans.is_empty() {
-            self.share(requests, now);
-            lent = dispatched(requests);
-        }
+        let lent = if self.slow || !self.loans.is_empty() { self.share(requests, now) } else { 0 };
         self.dispatcher.serve(requests, now);
         if self.slow || self.dispatcher.now >= now + SLOW {
             self.judge(requests, now, lent);
@@ -141,18 +145,25 @@ impl Service for Lender {
     }
 }
 
-/// The task that dispatches a loan's requests on another core.
+/// The task that dispatches a link's requests on another core.
 struct Borrower {
     dispatcher: Dispatcher,
-    queue: Queue,
+    /// `None` once it has passed that on.
+    queue: Option<Queue>,
     core: usize,
     loads: Arc<[Load]>,
 }
 
 impl Borrower {
+    fn start(lender: &Dispatcher, queue: Queue, core: usize, loads: &Arc<[Load]>) {
+        loads[core].borrowed.fetch_add(1, Relaxed);
+        let (dispatcher, queue, loads) = (lender.for_core(core), Some(queue), loads.clone());
+        lender.engine.0.anchors[core].spawn(Box::new(Self { dispatcher, queue, core, loads }));
+    }
+
     /// Each is asked for only once the last has been dispatched, so the loan cannot end before that.
     fn next(&self) -> Option<Requests> {
-        let mut queue = lock(&self.queue);
+        let mut queue = lock(self.queue.as_ref()?);
         let next = queue.as_mut()?.pop_front();
         queue.take_if(|_| next.is_none());
         next
@@ -163,6 +174,14 @@ impl Borrower {
         if let Ok(mut locked) = self.dispatcher.engine.0.anchor.lock() {
             locked.state.absorb_lent(&mut lent);
         }
+    }
+
+    /// Moves to an idle core, if there is one and this has other work. Returns whether it did.
+    fn move_on(&mut self, now: Time) -> bool {
+        let crowded = self.loads[self.core].tasks(now) > 1;
+        let idle = crowded.then(|| idle_cores(&self.loads, now).next()).flatten();
+        let moved = idle.and_then(|core| Some((core, self.queue.take()?)));
+        moved.map(|(core, queue)| Self::start(&self.dispatcher, queue, core, &self.loads)).is_some()
     }
 }
 
@@ -180,8 +199,9 @@ impl Future for Borrower {
             }
             let _ = catch(|| self.dispatcher.serve(&mut lent, home.now()));
             self.give_back(lent);
-            if self.dispatcher.now >= end {
-                // This core's own links get their turn.
+            let now = self.dispatcher.now;
+            if now >= end && !self.move_on(now) {
+                // This core's other work gets its turn.
                 context.waker().wake_by_ref();
                 return Poll::Pending;
             }
@@ -194,6 +214,6 @@ impl Drop for Borrower {
     /// If its core has closed, the rest are refused.
     fn drop(&mut self) {
         std::iter::from_fn(|| self.next()).for_each(|lent| self.give_back(lent));
-        self.loads[self.core].taken.store(false, Relaxed);
+        self.loads[self.core].borrowed.fetch_sub(1, Relaxed);
     }
 }

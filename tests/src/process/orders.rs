@@ -100,6 +100,7 @@ impl Status {
 struct Actor {
     kept: Vec<Box<dyn Any>>,
     load: Option<Load>,
+    cores: usize,
     service: Arc<Service>,
     engine: Engine,
 }
@@ -136,11 +137,12 @@ impl Actor {
             false => DumpableBehavior::Dumpable,
         })
         .unwrap();
+        let cores = setup.config.cores;
         let builder = Engine::builder().config(setup.config).background(!setup.no_background);
         let builder = setup.listen.iter().fold(builder, |builder, at| builder.listen(at));
         let mut service = None;
         let engine = builder.build_with(|engine| Ok(service = Some(service::serve(engine)?)))?;
-        Ok(Self { kept: Vec::new(), load: None, service: service.unwrap(), engine })
+        Ok(Self { kept: Vec::new(), load: None, cores, service: service.unwrap(), engine })
     }
 
     fn carry_out(&mut self, order: Order) -> Value {
@@ -167,7 +169,10 @@ impl Actor {
             Order::Exercise(all) => peers(all).try_for_each(|peer| {
                 let peer = peer?;
                 self.kept.push(Box::new(peer.clone()));
-                load::exercise(&engine, &peer)
+                let exercise = || load::exercise(&engine, &peer);
+                // Threads get the cores in turn, and each core has its own link.
+                let on_thread = |_| std::thread::scope(|it| it.spawn(exercise).join().unwrap());
+                if self.cores == 1 { exercise() } else { (0..self.cores).try_for_each(on_thread) }
             }),
             Order::Load(all, seed, pause) => peers(all).collect::<Result<_>>().map(|peers| {
                 self.load = Some(Load::start(engine.clone(), peers, seed, pause));

@@ -36,7 +36,9 @@ fn against_server_on(listen: &str, impatient: bool, case: impl FnOnce(&mut Child
             limits.connect_timeout = limits.peer_timeout;
         }
         let mut server = start(&setup);
-        server.limit(Resource::As, Some(server.usage().mapped + (192 << 20)));
+        // The allocator maps an arena for each further core's thread, which may not have begun yet.
+        let arenas = (setup.config.cores as u64 - 1) * (64 << 20);
+        server.limit(Resource::As, Some(server.usage().mapped + arenas + (192 << 20)));
         let descriptors = server.usage().descriptors;
         case(&mut server);
         eventually(|| server.status().links == 0 && server.usage().descriptors == descriptors);
