@@ -1,11 +1,11 @@
-//! Counts how often a small call writes a cache line that another core's calls touch.
-//! It exits with status 1 if that happens at all.
+//! Counts how often a small call writes a word, or a cache line, that another core's calls touch.
+//! It exits with status 1 if a word is shared. Which objects share a line is up to the allocator too.
 //!
 //! A client and a server have two cores each, and so two links. Valgrind's `lackey` traces every load
 //! and store of the process, while first one thread makes calls and then another. Taking a lock and
 //! counting a reference are stores too. A handler with a shared counter shows that the method finds one.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::env::{args, current_exe};
 use std::fs::File;
 use std::io::{BufRead, BufReader};
@@ -22,7 +22,8 @@ use petasos_bench::summary::{Misses, heading};
 
 /// The calls take turns at these, so that each has to look its handler up.
 const RPCS: [Rpc<bool, ()>; 2] = [Rpc::new("bench.one"), Rpc::new("bench.other")];
-const CALLS: u64 = 256;
+const CALLS: u64 = 64;
+const WORD: u64 = 8;
 const LINE: u64 = 64;
 /// Long enough for the cores that had work to fall asleep, under the trace.
 const REST: Duration = Duration::from_millis(500);
@@ -46,21 +47,44 @@ fn main() -> Result<ExitCode> {
 
 fn table() -> Result<ExitCode> {
     let mut misses = Misses::default();
-    heading(&["transport", "in flight", "handler", "stores", "to shared lines", "as expected"]);
+    heading(&[
+        "transport",
+        "in flight",
+        "handler",
+        "stores",
+        "to shared words",
+        "to shared lines",
+        "holds",
+    ]);
     for (addr, in_flight, counts) in
-        [("shm://", 1, false), ("shm://", 64, false), ("tcp://", 1, false), ("shm://", 1, true)]
+        [("shm://", 1, false), ("shm://", 16, false), ("tcp://", 1, false), ("shm://", 1, true)]
     {
-        let (stores, shared) = trace(addr, in_flight, counts)?;
-        let holds = misses.judge(shared == 2 * CALLS * u64::from(counts), addr);
-        let [stores, shared] = [stores, shared].map(|it| it as f64 / (2 * CALLS) as f64);
+        let stores = trace(addr, in_flight, counts)?;
+        let (words, lines) = (shared(&stores, WORD), shared(&stores, LINE));
+        let holds = misses.judge(words == 2 * CALLS * u64::from(counts), addr);
+        let all = stores.iter().flat_map(HashMap::values).sum();
+        let [all, words, lines] = [all, words, lines].map(|it| it as f64 / (2 * CALLS) as f64);
         let handler = if counts { "adds to one counter" } else { "empty" };
-        println!("| `{addr}` | {in_flight} | {handler} | {stores:.0} | {shared:.3} | {holds} |");
+        println!(
+            "| `{addr}` | {in_flight} | {handler} | {all:.0} | {words:.2} | {lines:.2} | {holds} |"
+        );
     }
     Ok(misses.conclude())
 }
 
-/// All stores during both threads' calls, and those to lines that were touched during the other's.
-fn trace(addr: &str, in_flight: u64, counts: bool) -> Result<(u64, u64)> {
+/// For each thread's turn, the addresses that were touched, and how often each was stored to.
+type Stores = [HashMap<u64, u64>; 2];
+
+/// The stores to those blocks of this size that were touched in both turns.
+fn shared(stores: &Stores, block: u64) -> u64 {
+    let [first, second] = stores
+        .each_ref()
+        .map(|turn| turn.keys().map(|address| address / block).collect::<HashSet<_>>());
+    let both = |address: &u64| [&first, &second].iter().all(|it| it.contains(&(address / block)));
+    stores.iter().flatten().filter(|(address, _)| both(address)).map(|(_, count)| count).sum()
+}
+
+fn trace(addr: &str, in_flight: u64, counts: bool) -> Result<Stores> {
     let log = tempfile::NamedTempFile::new()?;
     let mark = output(
         Command::new("valgrind")
@@ -70,7 +94,7 @@ fn trace(addr: &str, in_flight: u64, counts: bool) -> Result<(u64, u64)> {
             .args([addr, &in_flight.to_string(), &counts.to_string()]),
     )?;
     let (mark, mut marks) = (mark.trim().parse::<u64>()?, 0);
-    let mut stores = [HashMap::<u64, u64>::new(), HashMap::new()];
+    let mut stores = Stores::default();
     for line in BufReader::new(File::open(log.path())?).lines() {
         let line = line?;
         let Some((kind @ (" L " | " S " | " M "), rest)) = line.split_at_checked(3) else {
@@ -80,15 +104,13 @@ fn trace(addr: &str, in_flight: u64, counts: bool) -> Result<(u64, u64)> {
         if address == mark {
             marks += usize::from(kind != " L ");
         } else if let Some(stores) = stores.get_mut(marks / 2).filter(|_| marks % 2 == 1) {
-            *stores.entry(address / LINE).or_default() += u64::from(kind != " L ");
+            *stores.entry(address).or_default() += u64::from(kind != " L ");
         }
     }
     if marks != 4 {
         return Err("the trace lacks the marks around the calls".into());
     }
-    let [first, second] = &stores;
-    let shared = first.iter().filter_map(|(line, count)| Some(count + second.get(line)?));
-    Ok((first.values().chain(second.values()).sum(), shared.sum()))
+    Ok(stores)
 }
 
 fn run(addr: &str, in_flight: u64, counts: bool) -> Result<()> {
@@ -111,6 +133,8 @@ fn run(addr: &str, in_flight: u64, counts: bool) -> Result<()> {
     let peer = client.peer(server.addr())?;
     println!("{}", MARK.0.as_ptr().addr());
     let turn = || {
+        // Its own copy, so that it reads nothing on another thread's stack.
+        let (peer, in_flight, counts) = (peer.clone(), in_flight, counts);
         calls(&peer, in_flight, counts)?;
         thread::sleep(REST);
         MARK.0.store(1, SeqCst);

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use petasos_na::provider::Time;
 use petasos_na::{Result, catch, log};
 
 use super::builder::Spawner;
@@ -19,8 +20,8 @@ use crate::counters::Counters;
 use crate::reactor::state::closed;
 use crate::reactor::{Anchor, Anchors};
 
-/// A handler that runs for this long without waiting has blocked its core.
-pub(super) const BLOCKED: Duration = Duration::from_millis(100);
+/// A handler that runs for this many nanoseconds without waiting has blocked its core.
+const BLOCKED: u64 = 100_000_000;
 
 /// The domain, as seen from one core.
 #[repr(align(128))]
@@ -38,6 +39,7 @@ impl Deref for Seat {
     }
 }
 
+#[repr(align(128))]
 pub(super) struct Domain {
     pub anchors: Anchors,
     pub spawner: Option<Spawner>,
@@ -124,11 +126,11 @@ impl Domain {
         each.fold(Counters { handlers_blocked, ..Counters::default() }, Counters::plus)
     }
 
-    /// Counts a handler that ran for `time` without waiting, if that is too long.
+    /// Counts a handler that ran from one time to another without waiting, if that is too long.
     #[inline]
-    pub fn check_blocked(&self, rpc: &'static str, time: Duration) {
-        if time >= BLOCKED {
-            self.count_blocked(rpc, time);
+    pub fn check_blocked(&self, rpc: &'static str, began: Time, ended: Time) {
+        if ended.nanos_since(began) >= BLOCKED {
+            self.count_blocked(rpc, ended - began);
         }
     }
 

@@ -10,18 +10,18 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
-use std::time::Duration;
 
 use petasos_bulk::LinkId;
 use petasos_na::catch;
 use petasos_na::provider::Time;
 
-use super::dispatch::{Dispatcher, SLICE};
+use super::dispatch::Dispatcher;
 use super::lock;
-use crate::reactor::state::{Fate, PeerChange, Request, Requests, Service};
+use super::run::SLICE;
+use crate::reactor::state::{Fate, PeerChange, Request, Service};
 
-/// A handler that computes for this long is worth waking another core for.
-const SLOW: Duration = Duration::from_micros(20);
+/// A handler that computes for this many nanoseconds is worth waking another core for.
+const SLOW: u64 = 20_000;
 
 /// What a core tells the others of its work. It writes this only around slow calls.
 #[repr(align(128))]
@@ -55,7 +55,7 @@ fn idle_cores(loads: &[Load], now: Time) -> impl Iterator<Item = usize> {
 }
 
 /// A link's requests that wait for its borrower. `None` once that has dispatched them all.
-type Queue = Arc<Mutex<Option<VecDeque<Requests>>>>;
+type Queue = Arc<Mutex<Option<VecDeque<Request>>>>;
 
 /// The service of one of several cores.
 #[repr(align(128))]
@@ -68,12 +68,14 @@ pub(super) struct Lender {
     loans: BTreeMap<LinkId, Queue>,
 }
 
-fn may_be_lent(request: &Request) -> bool {
-    matches!(request.fate, Fate::Unserved) && request.served.can_wait()
+/// The link of a request that may be lent.
+fn lendable(request: &Request) -> Option<LinkId> {
+    let may = request.fate == Fate::Unserved && request.served.can_wait();
+    request.sender.as_ref().filter(|_| may).map(|sender| sender.link)
 }
 
-fn dispatched(requests: &mut Requests) -> usize {
-    requests.iter_mut().filter(|(_, request)| !matches!(request.fate, Fate::Unserved)).count()
+fn dispatched(requests: &[Request]) -> usize {
+    requests.iter().filter(|request| request.fate != Fate::Unserved).count()
 }
 
 impl Lender {
@@ -82,21 +84,20 @@ impl Lender {
     }
 
     /// Moves the requests of the links that are lent to their queues.
-    fn feed_loans(&mut self, requests: &mut Requests) {
-        for (sender, request) in requests.iter_mut().filter(|(_, request)| may_be_lent(request)) {
-            if let Some(queue) = self.loans.get(&sender.link)
+    fn feed_loans(&mut self, requests: &mut [Request]) {
+        for request in requests {
+            if let Some(queue) = lendable(request).and_then(|link| self.loans.get(&link))
                 && let Some(queue) = &mut *lock(queue)
             {
-                queue.push_back(Requests::lend(request, sender));
+                queue.push_back(request.lend());
             }
         }
         self.loans.retain(|_, queue| lock(queue).is_some());
     }
 
     /// Deals the other links that have requests out, between this core and those that are idle.
-    fn make_loans(&mut self, requests: &mut Requests, now: Time) {
-        let waiting = requests.iter_mut().filter(|(_, request)| may_be_lent(request));
-        let links: BTreeSet<_> = waiting.map(|(sender, _)| sender.link).collect();
+    fn make_loans(&mut self, requests: &mut [Request], now: Time) {
+        let links: BTreeSet<_> = requests.iter().filter_map(lendable).collect();
         let others = idle_cores(&self.loads, now).take(links.len().saturating_sub(1));
         let cores: Vec<_> = std::iter::once(self.core).chain(others).collect();
         let dealt = links.into_iter().zip(cores.iter().cycle());
@@ -112,7 +113,7 @@ impl Lender {
 
     /// Lends what it can, and returns how many requests are then not to be dispatched here.
     #[cold]
-    fn share(&mut self, requests: &mut Requests, now: Time) -> usize {
+    fn share(&mut self, requests: &mut [Request], now: Time) -> usize {
         self.feed_loans(requests);
         if self.slow {
             self.loads[self.core].set_busy(Time::NEVER);
@@ -122,21 +123,20 @@ impl Lender {
     }
 
     #[cold]
-    fn judge(&mut self, requests: &mut Requests, began: Time, lent: usize) {
-        let (ran, now) = (dispatched(requests) - lent, self.dispatcher.now);
+    fn judge(&mut self, ran: usize, began: Time, now: Time) {
         if ran > 0 {
-            self.slow = now - began >= SLOW * ran as u32;
+            self.slow = now.nanos_since(began) >= SLOW * ran as u64;
         }
         self.loads[self.core].set_busy(if self.slow && ran > 0 { now + SLICE } else { Time::ZERO });
     }
 }
 
 impl Service for Lender {
-    fn serve(&mut self, requests: &mut Requests, now: Time) {
+    fn serve(&mut self, requests: &mut [Request], now: Time) {
         let lent = if self.slow || !self.loans.is_empty() { self.share(requests, now) } else { 0 };
-        self.dispatcher.serve(requests, now);
-        if self.slow || self.dispatcher.now >= now + SLOW {
-            self.judge(requests, now, lent);
+        let ended = self.dispatcher.dispatch(requests, now);
+        if self.slow || ended.nanos_since(now) >= SLOW {
+            self.judge(dispatched(requests) - lent, now, ended);
         }
     }
 
@@ -162,7 +162,7 @@ impl Borrower {
     }
 
     /// Each is asked for only once the last has been dispatched, so the loan cannot end before that.
-    fn next(&self) -> Option<Requests> {
+    fn next(&self) -> Option<Request> {
         let mut queue = lock(self.queue.as_ref()?);
         let next = queue.as_mut()?.pop_front();
         queue.take_if(|_| next.is_none());
@@ -170,7 +170,7 @@ impl Borrower {
     }
 
     /// Tells a request's own core what came of it.
-    fn give_back(&self, mut lent: Requests) {
+    fn give_back(&self, mut lent: Request) {
         if let Ok(mut locked) = self.dispatcher.engine.0.anchor.lock() {
             locked.state.absorb_lent(&mut lent);
         }
@@ -192,14 +192,14 @@ impl Future for Borrower {
         let home = self.dispatcher.engine.0.anchor.clone();
         let end = home.now() + SLICE;
         while let Some(mut lent) = self.next() {
-            for (_, request) in lent.iter_mut() {
-                if let Err(error) = home.check(&request.served.call) {
-                    request.fate = Fate::Answered(Err(error));
+            match home.check(&lent.served.call) {
+                Ok(()) => {
+                    _ = catch(|| self.dispatcher.serve(std::slice::from_mut(&mut lent), home.now()))
                 }
+                Err(error) => lent.fail(error),
             }
-            let _ = catch(|| self.dispatcher.serve(&mut lent, home.now()));
             self.give_back(lent);
-            let now = self.dispatcher.now;
+            let now = home.now();
             if now >= end && !self.move_on(now) {
                 // This core's other work gets its turn.
                 context.waker().wake_by_ref();

@@ -10,6 +10,7 @@ mod handlers;
 mod lending;
 mod peer;
 mod registry;
+mod run;
 mod signals;
 mod sim;
 mod stats;

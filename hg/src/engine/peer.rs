@@ -12,7 +12,7 @@ use zerocopy::IntoBytes;
 use crate::codec;
 use crate::error::CallError;
 use crate::memory::Route;
-use crate::operation::{Operation, Work, nothing, unexpected};
+use crate::operation::{Operation, Outgoing, Work, failure, nothing};
 use crate::reactor::state::{Outcome, Reply, Target};
 use crate::reactor::{Anchor, Anchors, Reactor, context};
 use crate::rpc::{APPLICATION_ERROR, OK, Rpc};
@@ -33,6 +33,7 @@ pub struct Peer {
 type Way = (Arc<Anchor>, Target);
 
 /// Each core's own way to an address, or to this engine itself. It is made on first use.
+#[repr(align(128))]
 struct Ways {
     anchors: Anchors,
     addr: Option<Addr>,
@@ -143,8 +144,8 @@ impl Peer {
     ) -> Work {
         let (name, mut payload) = (rpc.name(), Payload::from_slice(rpc.header().as_bytes()));
         match carrying_inline(|| codec::encode(args, &mut payload)) {
-            Ok(()) => Work::Call { target, name, one_way, payload },
-            Err(error) => unencodable(name, error),
+            Ok(()) => Work::Call(Outgoing { target, name, one_way, payload }),
+            Err(error) => Work::Failed(unencodable(name, error)),
         }
     }
 
@@ -155,24 +156,35 @@ impl Peer {
 }
 
 #[cold]
-fn unencodable(name: &str, error: Error) -> Work {
+fn unencodable(name: &str, error: Error) -> Error {
     let what = format!("call \"{name}\" failed: cannot encode the arguments");
-    Work::Failed(error.context(what).with_fate(false))
+    error.context(what).with_fate(false)
 }
 
 fn decode_reply<R: DeserializeOwned, E: DeserializeOwned>(
-    outcome: Outcome,
+    mut outcome: Outcome,
     reactor: &Reactor,
 ) -> Result<R, CallError<E>> {
-    let Outcome::Reply(reply) = outcome else { return Err(unexpected(outcome).into()) };
+    let Outcome::Reply(reply) = &mut outcome else { return Err(failure(outcome).into()) };
     let decoded = match reply.bytes.split_first() {
-        Some((&OK, bytes)) => codec::decode(bytes).map(Ok),
-        Some((&APPLICATION_ERROR, bytes)) => {
-            as_handler_error(|| codec::decode(bytes)).map(|it| Err(CallError::App(it)))
+        Some((&OK, bytes)) => {
+            codec::decode(bytes).map_err(|cause| undecodable(reply, cause, reactor).into())
         }
+        _ => Err(decode_error(reply, reactor)),
+    };
+    // That is all that there is to drop.
+    reply.bytes.reset();
+    std::mem::forget(outcome);
+    decoded
+}
+
+#[cold]
+fn decode_error<E: DeserializeOwned>(reply: &Reply, reactor: &Reactor) -> CallError<E> {
+    let decoded = match reply.bytes.split_first() {
+        Some((&APPLICATION_ERROR, bytes)) => as_handler_error(|| codec::decode(bytes)),
         _ => Err(Error::new(ErrorKind::Encoding, "it is neither a result nor an error")),
     };
-    decoded.map_err(|cause| undecodable(&reply, cause, reactor))?
+    decoded.map_or_else(|cause| undecodable(reply, cause, reactor).into(), CallError::App)
 }
 
 #[cold]

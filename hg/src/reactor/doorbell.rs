@@ -8,6 +8,7 @@ use petasos_na::fork::ParentOnly;
 use rustix::event::{EventfdFlags, eventfd};
 
 #[derive(Debug)]
+#[repr(align(128))]
 pub(super) struct Doorbell(ParentOnly);
 
 impl Doorbell {

@@ -31,6 +31,7 @@ pub(super) enum Holder {
 
 /// What the background thread reads without the lock, so that its ticks disturb nobody.
 #[derive(Default)]
+#[repr(align(128))]
 pub(super) struct Pulse {
     /// How often a driver has stepped down. It is written under the lock.
     pub turns: AtomicU64,

@@ -38,6 +38,7 @@ pub(super) fn pool_tenant(core: usize, tenant: Tenant) -> Tenant {
 }
 
 /// What the cores share. A small call writes nothing in it.
+#[repr(align(128))]
 pub(crate) struct Commons {
     /// The number of the first core's reactor. The others follow.
     first: NonZeroU32,
