@@ -58,6 +58,12 @@ impl Region {
         let (pins, registrations) = Default::default();
         Self { memory, life, pins, stranded: false, registrations }
     }
+
+    /// A peer may yet reach it, so it must never be reused, not even after the engine is gone.
+    fn strand(&mut self) {
+        self.stranded = true;
+        self.memory.leak();
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -223,7 +229,7 @@ impl Regions {
     }
 
     pub fn strand(&mut self, pin: &Pin) {
-        self.table.get_mut(pin.region).expect(PINNED).stranded = true;
+        self.table.get_mut(pin.region).expect(PINNED).strand();
     }
 
     /// Shuts peers out of a region, stops what touches it, and then gives its memory to `heir`.
@@ -275,19 +281,19 @@ impl Regions {
     }
 
     fn release(&mut self, id: RegionId, endpoints: &mut impl Endpoints) -> Option<Event> {
-        let Some(&Region { life: Life::Retired(heir), stranded, ref memory, .. }) =
-            self.table.get(id)
+        let Some(region @ &mut Region { life: Life::Retired(heir), .. }) = self.table.get_mut(id)
         else {
             unreachable!("a region is released once, after it is retired")
         };
+        if !region.stranded && !deregister(std::mem::take(&mut region.registrations), endpoints) {
+            region.strand();
+        }
+        let stranded = region.stranded;
         let lease = self.leases.remove(&id).map(|lease| Lease { stranded, ..lease });
         if stranded {
-            // A peer may yet read it, so it must never be reused, not even after the engine is gone.
-            memory.leak();
             return Some(lease.map_or(Event::Stranded(heir), |it| Event::MirrorEnded(it, None)));
         }
         let region = self.table.remove(id)?;
-        deregister(region.registrations, endpoints);
         let len = region.memory.host_len();
         self.quarantined -= len;
         let Some(lease) = lease else { return Some(Event::Released(heir, region.memory)) };
@@ -350,11 +356,17 @@ impl Regions {
     }
 }
 
-fn deregister(registrations: Registrations, endpoints: &mut impl Endpoints) {
+/// Returns whether every peer is shut out.
+fn deregister(registrations: Registrations, endpoints: &mut impl Endpoints) -> bool {
+    let mut is_fenced = true;
     for ((endpoint, ..), registration) in registrations {
         if let (Some(rma), Ok(registration)) = (endpoints.rma(endpoint), registration) {
             // SAFETY: this endpoint made it, and nothing pins its memory any more.
-            unsafe { rma.deregister(registration) };
+            if let Err(error) = unsafe { rma.revoke(registration) } {
+                log!(warn, %error, "memory is quarantined, since peers may still reach it");
+                is_fenced = false;
+            }
         }
     }
+    is_fenced
 }

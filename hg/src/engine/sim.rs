@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use petasos_na::provider::Time;
+use petasos_na::provider::{Time, Transports};
 use petasos_na::{Error, ErrorKind, Result};
 use petasos_providers::sim::{Audit, Network, NodeId, SimFabric, SimFaults};
 
@@ -45,7 +45,11 @@ pub struct Sim {
     fabric: SimFabric,
     /// Where the cores of each engine are on the network, by its incarnation.
     nodes: Arc<Mutex<BTreeMap<u64, Vec<NodeId>>>>,
+    wrap: Wrap,
 }
+
+/// What a new engine's transports pass through.
+type Wrap = fn(Box<dyn Transports>) -> Box<dyn Transports>;
 
 impl Sim {
     /// A simulation whose every choice follows from `seed`, with the default fabric and faults.
@@ -56,7 +60,14 @@ impl Sim {
     /// The same, with another kind of one-sided access, or none.
     pub fn with_fabric(seed: u64, fabric: SimFabric) -> Self {
         let (world, network) = (World::new(seed), Network::new(seed));
-        Self { began: world.now(), world, network, fabric, nodes: Arc::default() }
+        Self { began: world.now(), world, network, fabric, nodes: Arc::default(), wrap: |it| it }
+    }
+
+    /// Has the transports of later engines wrapped, so that a fuzz target can edit their frames.
+    #[cfg(feature = "fuzzing")]
+    #[doc(hidden)]
+    pub fn wrapping(self, wrap: Wrap) -> Self {
+        Self { wrap, ..self }
     }
 
     /// Begins to build an engine in this simulation. It can use only `sim://` addresses, whose
@@ -121,7 +132,8 @@ impl Sim {
     /// Makes an engine from `options`, with this simulation's clock and transport.
     pub(super) fn admit(&self, options: Options) -> Result<Arc<[Arc<Reactor>]>> {
         let (nodes, world) = (self.network.new_nodes(options.config.cores), self.world.clone());
-        let transports = nodes.iter().map(|it| self.network.transports(*it, self.fabric)).collect();
+        let transports =
+            nodes.iter().map(|it| (self.wrap)(self.network.transports(*it, self.fabric))).collect();
         let reactors = Reactor::for_engine(Options { transports, world: Some(world), ..options })?;
         lock(&self.nodes).insert(reactors[0].settings.incarnation, nodes);
         Ok(reactors)

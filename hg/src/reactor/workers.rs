@@ -12,7 +12,7 @@ use petasos_na::provider::ErrorExt;
 use petasos_na::{Error, ErrorKind, Payload, Result, catch, log};
 
 use super::state::{Job, Served};
-use super::{Pinning, Reactor};
+use super::{Pinning, Reactor, World};
 
 /// How long a thread beyond `workers` stays idle.
 const SPARE_TIME: Duration = Duration::from_secs(2);
@@ -118,6 +118,8 @@ impl Shared {
     fn work(&self) {
         self.pinning.release();
         while let Some((reactor, served, job)) = self.next_job() {
+            // The job's own hold on a virtual clock ends before its answer is posted.
+            let _hold = reactor.upgrade().and_then(|it| it.world.as_ref().map(World::hold));
             let (verdict, payload) = catch(job).unwrap_or_else(|_| {
                 (
                     Err(Error::new(ErrorKind::HandlerFailed, "the handler panicked").mark_as_run()),

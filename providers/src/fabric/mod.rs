@@ -10,6 +10,8 @@ mod connected;
 mod contexts;
 mod device;
 mod explain;
+#[cfg(any(test, feature = "fuzzing"))]
+pub(crate) mod fuzz;
 #[cfg(test)]
 mod golden;
 mod names;
@@ -21,6 +23,7 @@ mod profile;
 mod rdma;
 mod route;
 mod shm;
+mod slingshot;
 #[cfg(test)]
 mod tests;
 mod ud;
@@ -50,6 +53,9 @@ pub struct FabricConfig {
     pub domain: Option<String>,
     /// The domain's authorization key, in hexadecimal, for providers that have them.
     pub auth_key: Option<String>,
+    /// On Slingshot, which of the networks in `SLINGSHOT_VNIS` to use, counting from 0. A service and
+    /// clients that are different job steps need the one that the whole job shares.
+    pub vni_index: Option<usize>,
 }
 
 impl FabricConfig {
@@ -65,7 +71,8 @@ impl fmt::Debug for FabricConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let auth_key = self.auth_key.as_ref().map(|_| "hidden");
         let mut fields = f.debug_struct("FabricConfig");
-        fields.field("domain", &self.domain).field("auth_key", &auth_key).finish()
+        fields.field("domain", &self.domain).field("auth_key", &auth_key);
+        fields.field("vni_index", &self.vni_index).finish()
     }
 }
 

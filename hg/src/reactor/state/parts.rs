@@ -125,7 +125,7 @@ impl Parts {
             BulkEvent::Released(None, memory) => self.garbage.push(memory),
             BulkEvent::Stranded(heir) => {
                 let cause = "the link to a peer that was reading it ended, and this transport has no \
-                             way to stop such a read";
+                             way to stop such a read; or the device could not deregister it";
                 heir.into_iter().for_each(|id| self.abort(id, Error::other(cause)));
             }
             BulkEvent::Value(id, value) => self.finish(id, Ok(Outcome::Value(value))),
@@ -165,7 +165,7 @@ impl Parts {
             (&Stage::Call(manner), &Outcome::Reply(Reply { name, link, .. })) => {
                 self.call_error(name, Some(link), manner != Manner::TwoWay, cause, may_have_run)
             }
-            (&Stage::Access(summary, link), _) => {
+            (&Stage::Access(summary, link, _), _) => {
                 let error =
                     cause.context(format_args!("{summary} {} failed", self.links.name(link)));
                 if let Summary::Atomic = summary { error.with_fate(may_have_run) } else { error }
@@ -228,7 +228,7 @@ impl Parts {
                     may_have_run,
                 ))
             }
-            Stage::Access(summary, link) => {
+            Stage::Access(summary, link, _) => {
                 let begun = links
                     .transfers(link, &mut cx.bulk, |transfers, bulk| transfers.abort(id, bulk));
                 let error = cause.context(format_args!("{summary} {} failed", links.name(link)));
@@ -267,7 +267,8 @@ impl Parts {
 
     /// Hands a pool's free buffers to the operations that wait for them.
     pub fn serve_pool(&mut self, stock: &Stock) {
-        while let Some((id, buffer)) = stock.serve() {
+        let shallowest = self.core.shallowest(self.operations.shallowest_nested());
+        while let Some((id, buffer)) = stock.serve(shallowest) {
             let (core, result) = (core_of(id.generation()), buffer.map(Outcome::Buffer));
             if core == self.core.index {
                 self.finish(id, result);

@@ -238,8 +238,10 @@ impl<'a> Post<'a> {
             }
         };
         let (link_id, rounds) = (link.id, self.state.rounds);
+        let tenant =
+            self.terms.parent.filter(|it| it.reactor == self.state.number).map(|it| it.tenant);
         let (id, _) = operations.add(self.deadline, self.parent, 0, || {
-            (Stage::Access(summary, link_id), Outcome::Done)
+            (Stage::Access(summary, link_id, tenant), Outcome::Done)
         });
         link.session.transfers(|transfers| transfers.add(id, access, local, &mut cx.bulk));
         link.mark_dirty(&mut links.agenda);
@@ -371,10 +373,13 @@ pub(crate) fn call_at_once(
 #[inline]
 pub(crate) fn claim(parent: Option<Parent>, need: Need, holder: Option<u64>) -> Claim {
     match parent {
-        Some(Parent { serial, tenant, .. }) => {
-            Claim { tenant: pool_tenant(core_of(serial), tenant), holder: Some(serial), need }
-        }
-        None => Claim { tenant: NO_PEER, holder, need },
+        Some(Parent { tenant, serial, depth, .. }) => Claim {
+            tenant: pool_tenant(core_of(serial), tenant),
+            holder: Some(serial),
+            depth,
+            need,
+        },
+        None => Claim { tenant: NO_PEER, holder, depth: 0, need },
     }
 }
 
