@@ -8,23 +8,33 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::answer::panicked;
 use super::call::Caller;
+use super::domain::Detacher;
 use super::registry::Entry;
 use super::run::{Run, Slice};
 use super::{EngineHandle, Peer, PeerEvent};
 use crate::reactor::context;
-use crate::reactor::state::{PeerChange, Request, Service, Target};
+use crate::reactor::state::{Fate, PeerChange, Request, Service, Target};
 use crate::rpc::Header;
 
 /// The reactor holds this until it closes.
 pub(super) struct Dispatcher {
-    engine: EngineHandle,
+    /// At the core of the requests' links.
+    pub engine: EngineHandle,
+    /// The core that runs this, with its own copies of the handlers.
+    core: usize,
+    detacher: Arc<Detacher>,
     /// The RPC and the sender of the last request, which are mostly those of the next.
     last: Option<(Arc<Entry>, Arc<Caller>)>,
 }
 
 impl Dispatcher {
-    pub fn new(engine: EngineHandle) -> Self {
-        Self { engine, last: None }
+    pub fn new(engine: EngineHandle, core: usize, detacher: Arc<Detacher>) -> Self {
+        Self { engine, core, detacher, last: None }
+    }
+
+    /// One that runs on another core, for the same links.
+    pub fn for_core(&self, core: usize) -> Self {
+        Self::new(self.engine.clone(), core, self.detacher.clone())
     }
 
     /// Makes the RPC of `request` the last one.
@@ -32,17 +42,17 @@ impl Dispatcher {
     fn find(&mut self, request: &Request) -> Result<()> {
         let short = |_| Error::new(ErrorKind::Protocol, "protocol error: a request has no header");
         let (header, _) = Header::read_from_prefix(&request.payload).map_err(short)?;
-        let entry = self.engine.0.attached(|attached| attached.registry.find(header))?;
+        let entry = self.engine.0.registry(self.core).find(header)?;
         let caller = self.last.take().map(|(_, caller)| caller).unwrap_or_else(|| {
             let info = request.sender.clone().expect("a request to dispatch has a sender");
             Arc::new(Caller { engine: self.engine.clone(), info })
         });
         Ok(self.last = Some((entry, caller)))
     }
-}
 
-impl Service for Dispatcher {
-    fn serve(&mut self, mut requests: &mut [Request], now: Time) {
+    /// Serves `requests`, and returns the clock as it was last read.
+    #[inline]
+    pub fn dispatch(&mut self, mut requests: &mut [Request], now: Time) -> Time {
         let mut slice = Slice::new(now);
         while let Some(first) = requests.first_mut() {
             let mut taken = 0;
@@ -59,7 +69,10 @@ impl Service for Dispatcher {
                         }
                         taken = run.taken;
                     });
+                    slice.advance(self.engine.0.anchor.coarse_time(), entry, &self.engine);
                 }
+                // It has been answered, or lent.
+                _ if first.fate != Fate::Unserved => taken = 1,
                 _ => {
                     if let Err(error) = self.find(first) {
                         first.fail(error);
@@ -70,6 +83,13 @@ impl Service for Dispatcher {
             context::switch_to(None);
             requests = &mut requests[taken..];
         }
+        slice.now
+    }
+}
+
+impl Service for Dispatcher {
+    fn serve(&mut self, requests: &mut [Request], now: Time) {
+        self.dispatch(requests, now);
     }
 
     fn peer_changed(&mut self, PeerChange { peer: info, error }: PeerChange) {
@@ -86,11 +106,5 @@ impl Service for Dispatcher {
         {
             let _ = catch(|| observer(event.clone()));
         }
-    }
-}
-
-impl Drop for Dispatcher {
-    fn drop(&mut self) {
-        self.engine.0.detach();
     }
 }

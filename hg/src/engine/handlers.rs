@@ -42,14 +42,13 @@ where
     })
 }
 
-pub(super) fn blocking<A, R, E, F>(handler: F) -> Handler
+pub(super) fn blocking<A, R, E, F>(handler: Arc<F>) -> Handler
 where
     A: DeserializeOwned + 'static,
     R: Serialize + 'static,
     E: Serialize + 'static,
     F: Fn(Call, A) -> Result<R, E> + Send + Sync + 'static,
 {
-    let handler = Arc::new(handler);
     let start = move |run: &Run<'_>, request: &mut Request| {
         let (handler, span, call) = (handler.clone(), run.span(), run.call(request));
         let (name, tally) = (run.entry.name, run.entry.tally.clone());
@@ -80,7 +79,7 @@ where
     Box::new(move |run, requests| run.each(requests, &start))
 }
 
-pub(super) fn deferred<A, R, E, F>(handler: F) -> Handler
+pub(super) fn deferred<A, R, E, F>(handler: Arc<F>) -> Handler
 where
     A: DeserializeOwned + 'static,
     R: Serialize + 'static,
@@ -177,8 +176,12 @@ fn go_on_as_task<R: Serialize, E: Serialize>(
     let (mut answer, call, span) = (run.defer(request), request.served.call, run.span());
     let mut slot = std::mem::replace(slot, Box::pin(None));
     let mut future = poll_fn(move |context| poll_slot(&mut slot, context));
+    let (seat, name) = (run.engine().0.clone(), run.entry.name);
     let task = poll_fn(move |context| {
-        step(&call, &span, Pin::new(&mut future), context).map(|result| answer.send(result))
+        let began = seat.anchor.coarse_time();
+        let poll = step(&call, &span, Pin::new(&mut future), context);
+        seat.check_blocked(name, began, seat.anchor.coarse_time());
+        poll.map(|result| answer.send(result))
     });
     run.engine().0.anchor.spawn(task);
 }

@@ -24,18 +24,25 @@ const MAX_BATCHED: usize = 16 << 10;
 
 /// A batch whose handlers have taken this long leaves its other requests to later rounds, where they
 /// take turns with what has come meanwhile.
-const SLICE: Duration = Duration::from_millis(4);
+pub(super) const SLICE: Duration = Duration::from_millis(4);
 
 /// The time of one batch.
 pub(super) struct Slice {
     /// The clock, as it was last read.
-    now: Time,
+    pub now: Time,
     spent: Duration,
 }
 
 impl Slice {
     pub fn new(now: Time) -> Self {
         Self { now, spent: Duration::ZERO }
+    }
+
+    /// Notes the time. All since the last is put down to `entry`, whose calls may not have been timed.
+    #[inline]
+    pub fn advance(&mut self, now: Time, entry: &Entry, engine: &EngineHandle) {
+        engine.0.check_blocked(entry.name, self.now, now);
+        self.now = self.now.max(now);
     }
 
     /// One call counts for half of it at most, as its thread may only have been stopped meanwhile.
@@ -123,7 +130,7 @@ impl<'a> Run<'a> {
         request.sender.iter().for_each(|sender| Caller::switch(self.caller, sender));
         let (near, timed) = (request.served.call.deadline <= self.horizon, self.sampler.is_due());
         if near || timed {
-            self.slice.now = self.engine().0.anchor.now();
+            self.slice.advance(self.engine().0.anchor.now(), self.entry, &self.caller.engine);
         }
         if near
             && self.slice.now
@@ -149,7 +156,7 @@ impl<'a> Run<'a> {
         let (started, _span) = (self.started.take(), self.span.take());
         let reactor = &self.caller.engine.0.anchor;
         let time = started.map(|started| {
-            self.slice.now = reactor.now();
+            self.slice.advance(reactor.now(), self.entry, &self.caller.engine);
             self.slice.now - started
         });
         self.slice.spend(time.unwrap_or_default() * self.sampler.weight());

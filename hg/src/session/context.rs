@@ -8,6 +8,7 @@ use petasos_bulk::shares::Tenant;
 use petasos_na::provider::Time;
 use petasos_na::{Error, Payload};
 
+use crate::budget::Allowance;
 use crate::limits::Limits;
 
 pub(crate) struct Context {
@@ -23,10 +24,12 @@ pub(crate) struct Context {
     pub events: VecDeque<Event>,
     /// The bytes of requests and unsent replies.
     pub buffered: u64,
+    /// How many of them there may be here.
+    pub room: Allowance,
     /// The calls that no handler saw.
     pub refused: u64,
     /// The serial number of the last call that was taken in. None has 0.
-    pub(super) serial: u64,
+    pub serial: u64,
 }
 
 /// Whose calls are taken in.
@@ -59,6 +62,7 @@ impl Context {
         let (now, intake, events) = (Time::ZERO, Intake::All, VecDeque::new());
         let [timeout, max_call_time] = [limits.timeout, limits.max_call_time].map(Time::nanos_in);
         Self {
+            room: Allowance::whole(limits.max_buffered),
             limits,
             timeout,
             max_call_time,
@@ -76,6 +80,6 @@ impl Context {
     /// as much as it leaves free, so there is always some room for others.
     #[inline]
     pub(super) fn has_room(&self, held: usize, len: usize) -> bool {
-        self.buffered + (held + len) as u64 <= self.limits.max_buffered
+        self.room.covers(self.buffered + (held + len) as u64)
     }
 }

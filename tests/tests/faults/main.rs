@@ -3,6 +3,8 @@
 //! `PETASOS_TEST_LISTEN=ADDRESS cargo test -p petasos-tests --test faults other:: -- --ignored` runs
 //! the cases on one more transport.
 //!
+//! `PETASOS_TEST_CORES=3` gives each engine three cores.
+//!
 //! The soak takes `PETASOS_SOAK_SECONDS`, `_SEED`, `_PAUSE_MS` and `_TIMEOUT_MS`.
 
 mod admission;

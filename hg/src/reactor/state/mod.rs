@@ -6,6 +6,7 @@
 mod admission;
 mod batch;
 mod clock;
+mod cores;
 mod dials;
 mod endpoints;
 mod gate;
@@ -37,6 +38,7 @@ pub(crate) use self::admission::too_late;
 use self::admission::{Admission, BATCH};
 pub(crate) use self::batch::{Batch, Service};
 pub(crate) use self::clock::Clock;
+pub(crate) use self::cores::{Commons, Core, MAX_CORES};
 pub(crate) use self::dials::{Candidate, DialId};
 pub(crate) use self::endpoints::{Endpoint, Endpoints};
 pub(crate) use self::life::{Life, closed};
@@ -83,23 +85,30 @@ pub(crate) struct State {
 
 impl State {
     pub fn new(
-        number: NonZeroU32,
-        (limits, workers): (Limits, usize),
+        mut core: Core,
+        mut limits: Limits,
         secret: Option<&[u8]>,
         seed: [u8; 32],
         clock: Clock,
     ) -> Self {
+        let (number, [calls, workers, room]) = (core.number(), core.allowances());
+        limits.max_pending = (limits.max_pending / core.count()).max(1);
+        limits.max_quarantine /= core.count() as u64;
         // SAFETY: endpoints are only added until `close` drops them all, ahead of `Resources::close`.
         // `Links` makes each path from its own connection, and closes that before the session. Only
         // `Receiver` reports completions. A pool's buffers keep it, and so its arena.
         #[expect(unsafe_code)]
-        let bulk = unsafe { Resources::new(limits.bulk_window, limits.max_quarantine) };
+        let mut bulk = unsafe { Resources::new(limits.bulk_window, limits.max_quarantine) };
+        core.directory.take().into_iter().for_each(|directory| bulk.join(directory));
+        let mut cx = Context::new(limits, bulk);
+        (cx.room, cx.serial) = (room, core.floor());
         let parts = Parts {
-            links: Links::new(&limits, secret, seed),
-            operations: Operations::new(),
-            admission: Admission::new(number, limits.max_calls, workers),
-            cx: Context::new(limits, bulk),
+            links: Links::new(&core, &cx.limits, secret, seed),
+            operations: Operations::new(core.floor()),
+            admission: Admission::new(number, calls, workers),
+            cx,
             clock,
+            core,
             counters: Counters::default(),
             garbage: Vec::new(),
             crowd_grew: false,
@@ -187,6 +196,9 @@ impl State {
         if !spinning || self.rounds.is_multiple_of(SPINS_PER_CLOCK) {
             self.read_clock();
         }
+        if self.parts.core.is_pressed() {
+            self.help_other_cores();
+        }
         let mut moved = self.flush();
         for _ in 0..POLLS_WHEN_BEHIND {
             if !self.poll(thorough) {
@@ -213,6 +225,16 @@ impl State {
             moved = true;
         }
         moved
+    }
+
+    /// Gives back what this core can spare, and looks for stalled peers while other cores' calls wait.
+    /// Returns whether there are errands.
+    #[cold]
+    fn help_other_cores(&mut self) -> bool {
+        if self.parts.core.is_pressed() && !self.parts.links.agenda.awaited.is_empty() {
+            self.patrol.summon(None, self.now());
+        }
+        self.parts.give_up_spares()
     }
 
     /// Gives each provider its share. Returns whether anything moved.
@@ -257,12 +279,14 @@ impl State {
         }
         self.settle();
         self.advance_shutdown();
-        let Parts { links, operations, admission, .. } = &mut self.parts;
-        admission.admit_jobs(operations.shallowest_nested(), now);
-        admission.admit_requests(operations.shallowest_nested(), now);
+        let shallowest = self.parts.shallowest_nested();
+        let Parts { links, admission, core, .. } = &mut self.parts;
+        admission.admit_jobs(shallowest, now, core);
+        admission.admit_requests(shallowest, now, core);
         if admission.has_waiters() && !links.agenda.awaited.is_empty() {
             self.patrol.summon(None, now);
         }
+        self.parts.send_errands();
         self.settle();
     }
 
@@ -308,6 +332,16 @@ impl State {
             self.absorb_the_rest(batch);
         }
         self.settle();
+    }
+
+    /// Acts on what came of a request that another core has dispatched, and sends its answer.
+    pub fn absorb_lent(&mut self, request: &mut Request) {
+        if request.fate == Fate::Unserved {
+            request.fail(shutting_down());
+        }
+        self.read_clock();
+        self.parts.answer(std::slice::from_mut(request), &mut self.endpoints);
+        self.flush();
     }
 
     #[inline(never)]
@@ -372,10 +406,19 @@ impl State {
         if sending || self.has_batch() || self.parts.operations.has_completions() {
             return Time::ZERO;
         }
-        let Parts { operations, admission, cx, .. } = &self.parts;
-        let waiters = admission.due(operations.shallowest_nested());
-        let timers = self.next_timer().min(waiters).min(self.life.due(cx.buffered > 0, cx.now));
-        timers.min(self.endpoints.arm(cx.now))
+        let (now, ending) = (self.now(), self.next_stage());
+        if self.parts.core.count() > 1 && self.help_other_cores() {
+            return Time::ZERO;
+        }
+        let waiters = self.parts.admission.due(self.parts.shallowest_nested());
+        self.next_timer().min(waiters).min(ending).min(self.endpoints.arm(now))
+    }
+
+    /// When the next stage of a shutdown may come.
+    fn next_stage(&mut self) -> Time {
+        let Parts { cx, core, .. } = &mut self.parts;
+        let busy = self.life != Life::Running && core.has_calls_left(cx.buffered > 0);
+        self.life.due(busy, cx.now)
     }
 
     /// Acts on what the parts have reported. This comes before anything more is sent, and before the lock is released.
@@ -434,7 +477,8 @@ impl State {
     /// Notes that a handler waits for the peer of a link.
     #[inline(never)]
     fn await_peer(&mut self, link: LinkId) {
-        let Parts { links, admission, cx, .. } = &mut self.parts;
+        let Parts { links, operations, admission, cx, core, .. } = &mut self.parts;
+        core.publish_depth(operations.shallowest_nested());
         if links.agenda.awaited.insert(link) && self.patrol.has_waiters(admission.has_waiters()) {
             self.patrol.summon(None, cx.now);
         }
@@ -458,11 +502,13 @@ impl State {
         let mut request = Request::new(*served, payload);
         request.answer(verdict);
         self.parts.answer(std::slice::from_mut(&mut request), &mut self.endpoints);
-        let Parts { links, operations, admission, cx, .. } = &mut self.parts;
-        if admission.has_waiters() {
-            admission.admit_jobs(operations.shallowest_nested(), cx.now);
+        if self.parts.admission.has_waiters() {
+            let (shallowest, now) = (self.parts.shallowest_nested(), self.now());
+            self.parts.admission.admit_jobs(shallowest, now, &mut self.parts.core);
+            self.parts.send_errands();
         }
-        let link = links.table.occupant_mut(served.call.tenant).filter(|_| !self.in_round);
+        let link =
+            self.parts.links.table.occupant_mut(served.call.tenant).filter(|_| !self.in_round);
         if link.is_some_and(|(_, link)| link.is_first_post(self.rounds)) {
             self.flush_now();
         }
@@ -493,14 +539,16 @@ impl State {
     }
 
     fn advance_shutdown(&mut self) {
-        let Parts { links, cx, .. } = &self.parts;
+        let due = self.next_stage();
+        let Parts { links, cx, core, .. } = &self.parts;
         match self.life {
-            Life::Draining { .. } if cx.now >= self.life.due(cx.buffered > 0, cx.now) => {
+            Life::Draining { .. } if cx.now >= due => {
                 self.life = Life::Lingering { until: cx.now + cx.limits.linger };
                 self.cancel_everything();
             }
             Life::Lingering { until }
-                if cx.now >= until || links.are_drained(&mut self.endpoints) =>
+                if (cx.now >= until || links.are_drained(&mut self.endpoints))
+                    && core.may_close() =>
             {
                 self.close()
             }
@@ -524,7 +572,10 @@ impl State {
     }
 
     pub fn close(&mut self) {
-        self.life = Life::Closed;
+        let before = std::mem::replace(&mut self.life, Life::Closed);
+        if before.is_working() {
+            self.parts.core.broadcast(|state| state.shut_down(Duration::ZERO));
+        }
         for link in self.parts.links.table.ids() {
             self.parts
                 .links
@@ -544,6 +595,10 @@ impl State {
         }
         self.parts.links.agenda.dirty.clear();
         self.parts.garbage.push(Box::new((std::mem::take(&mut self.tasks), self.patrol.close())));
+        if !before.is_closed() {
+            self.parts.core.on_closed();
+        }
+        self.parts.send_errands();
     }
 
     /// A closed engine has no more rounds, so this delivers its results, and lets go of its service.

@@ -6,15 +6,17 @@ use std::time::Duration;
 use petasos_bulk::protocol::Event as BulkEvent;
 use petasos_bulk::{LinkId, OperationId, Stock, Summary};
 use petasos_na::provider::ErrorExt;
+use petasos_na::table::Id;
 use petasos_na::{Error, ErrorKind, Result, log};
 
 use super::admission::Admission;
 use super::clock::Clock;
+use super::cores::{Core, core_of};
 use super::endpoints::Endpoints;
 use super::links::Links;
 use super::operations::{KEPT_ROOM, Manner, Operations, Outcome, Reply, Stage};
 use super::requests::{Detour, Fate, Request};
-use super::served::Served;
+use super::served::{Parent, Served};
 use crate::counters::Counters;
 use crate::session::{Context, Event, cancelled};
 
@@ -27,6 +29,7 @@ pub(super) struct Parts {
     pub admission: Admission,
     pub cx: Context,
     pub clock: Clock,
+    pub core: Core,
     pub counters: Counters,
     /// What is dropped as soon as the lock is released, because its drop may run user code.
     pub garbage: Vec<Box<dyn Send>>,
@@ -75,11 +78,44 @@ impl Parts {
             Event::Dropped(cause) => self.count_lost_call(&cause),
             Event::Cancelled(tenant, serial) => {
                 if admission.cancel((tenant, serial)) {
-                    while let Some(child) = self.operations.child_of(serial) {
-                        self.abort(child, caller_gone());
-                    }
+                    self.cancel_children(serial);
                 }
             }
+        }
+    }
+
+    /// Has the errands for other cores run as the lock is released. Returns whether there were any.
+    pub fn send_errands(&mut self) -> bool {
+        let any = !self.core.errands.is_empty();
+        self.garbage.append(&mut self.core.errands);
+        any
+    }
+
+    /// Whether `parent` is a call to another core of this engine, which is then asked to say when it
+    /// is cancelled.
+    #[cold]
+    pub fn adopt(&mut self, parent: &Parent) -> bool {
+        let (this, serial) = (self.core.index, parent.serial);
+        let Some(home) = self.core.commons.core_with(parent.reactor) else { return false };
+        self.core.send(home, move |state| {
+            state.parts.core.adopters.insert(this);
+            if state.parts.admission.is_cancelled(serial) {
+                state.parts.cancel_children(serial);
+            }
+        });
+        self.send_errands()
+    }
+
+    /// Ends the operations that are part of a cancelled call, on whichever core they are.
+    fn cancel_children(&mut self, serial: u64) {
+        while let Some(child) = self.operations.child_of(serial) {
+            self.abort(child, caller_gone());
+        }
+        if core_of(serial) == self.core.index {
+            for other in self.core.adopters.clone() {
+                self.core.send(other, move |state| state.parts.cancel_children(serial));
+            }
+            self.send_errands();
         }
     }
 
@@ -99,6 +135,15 @@ impl Parts {
                 links.transfers(id.link, &mut cx.bulk, |transfers, bulk| {
                     transfers.interrupt(id, bulk)
                 });
+            }
+            BulkEvent::Mirrored(core, lease) => {
+                self.core.send(core, |state| state.bulk().0.retire_mirror(lease));
+                self.send_errands();
+            }
+            BulkEvent::MirrorEnded(lease, view) => {
+                self.garbage.push(Box::new(view));
+                self.core.send(lease.home, |state| state.bulk().0.end_lease(lease));
+                self.send_errands();
             }
         }
     }
@@ -222,9 +267,31 @@ impl Parts {
 
     /// Hands a pool's free buffers to the operations that wait for them.
     pub fn serve_pool(&mut self, stock: &Stock) {
-        while let Some((id, buffer)) = stock.serve(self.operations.shallowest_nested()) {
-            self.finish(id, buffer.map(Outcome::Buffer));
+        let shallowest = self.core.shallowest(self.operations.shallowest_nested());
+        while let Some((id, buffer)) = stock.serve(shallowest) {
+            let (core, result) = (core_of(id.generation()), buffer.map(Outcome::Buffer));
+            if core == self.core.index {
+                self.finish(id, result);
+            } else {
+                self.core.send(core, move |state| state.parts.finish(id, result));
+                self.send_errands();
+            }
         }
+    }
+
+    /// The least depth of a nested call of the whole engine's, for the calls that wait here.
+    pub fn shallowest_nested(&self) -> u8 {
+        let own = self.operations.shallowest_nested();
+        if self.admission.has_waiters() { self.core.shallowest(own) } else { own }
+    }
+
+    /// Gives back what this core can spare of the engine's budgets. Returns whether there are errands.
+    pub fn give_up_spares(&mut self) -> bool {
+        let Self { operations, admission, cx, core, .. } = self;
+        core.publish_depth(operations.shallowest_nested());
+        admission.give_up_spares(core);
+        cx.room.rebalance(cx.buffered, 0, |other| core.wake(other));
+        self.send_errands()
     }
 
     #[cold]

@@ -11,6 +11,7 @@ use petasos_na::{Error, ErrorKind, Payload, Result};
 
 use super::State;
 use super::clock::Clock;
+use super::cores::{core_of, pool_tenant};
 use super::life::closed;
 use super::links::Target;
 use super::operations::{Manner, Outcome, Reply, Stage};
@@ -63,7 +64,7 @@ pub(crate) struct Post<'a> {
     state: &'a mut State,
     terms: &'a Terms,
     deadline: Time,
-    /// The serial number of the call that can cancel it, which only one of this reactor can; or 0.
+    /// The serial number of the call that can cancel it, which only one of this engine can; or 0.
     parent: u64,
 }
 
@@ -76,7 +77,9 @@ impl<'a> Post<'a> {
         let timeout = terms.timeout.unwrap_or(default);
         let now = read_clock(timeout.min(limit.nanos_since(cx.now)), cx, clock);
         let deadline = now.plus_nanos(timeout).min(limit);
-        let parent = terms.parent.filter(|parent| parent.reactor == state.number);
+        let parent = terms
+            .parent
+            .filter(|parent| parent.reactor == state.number || state.parts.adopt(parent));
         Self { state, terms, deadline, parent: parent.map_or(0, |parent| parent.serial) }
     }
 
@@ -235,7 +238,8 @@ impl<'a> Post<'a> {
             }
         };
         let (link_id, rounds) = (link.id, self.state.rounds);
-        let tenant = self.terms.parent.filter(|_| self.parent != 0).map(|parent| parent.tenant);
+        let tenant =
+            self.terms.parent.filter(|it| it.reactor == self.state.number).map(|it| it.tenant);
         let (id, _) = operations.add(self.deadline, self.parent, 0, || {
             (Stage::Access(summary, link_id, tenant), Outcome::Done)
         });
@@ -369,9 +373,12 @@ pub(crate) fn call_at_once(
 #[inline]
 pub(crate) fn claim(parent: Option<Parent>, need: Need, holder: Option<u64>) -> Claim {
     match parent {
-        Some(Parent { tenant, serial, depth, .. }) => {
-            Claim { tenant, holder: Some(serial), depth, need }
-        }
+        Some(Parent { tenant, serial, depth, .. }) => Claim {
+            tenant: pool_tenant(core_of(serial), tenant),
+            holder: Some(serial),
+            depth,
+            need,
+        },
         None => Claim { tenant: NO_PEER, holder, depth: 0, need },
     }
 }

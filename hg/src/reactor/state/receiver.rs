@@ -2,7 +2,7 @@
 
 use petasos_bulk::LinkId;
 use petasos_na::frame::Head;
-use petasos_na::provider::{ConnId, ConnInfo, OpId, PLACED_HEAD, Sink};
+use petasos_na::provider::{ConnId, ConnInfo, Newcomer, OpId, PLACED_HEAD, Sink};
 use petasos_na::table::Id;
 use petasos_na::{Error, Result};
 
@@ -50,6 +50,19 @@ impl Receiver<'_> {
 }
 
 impl Sink for Receiver<'_> {
+    fn pass_on(&mut self, newcomer: Newcomer) -> Option<Newcomer> {
+        let (to, instance) = (self.to.core.place(), self.facts.instance.clone());
+        if to == self.to.core.index {
+            return Some(newcomer);
+        }
+        self.to.core.send(to, move |state| {
+            let now = state.read_clock();
+            state.endpoints.adopt(&instance, newcomer, now);
+        });
+        self.to.send_errands();
+        None
+    }
+
     fn up(&mut self, conn: ConnId, info: ConnInfo) {
         self.to.crowd_grew |= !self.facts.reports_death && self.facts.link(conn).is_none();
         self.to.links.greet(

@@ -40,6 +40,14 @@ pub(crate) enum Detour {
 }
 
 impl Request {
+    /// Takes it over for another core to dispatch.
+    pub fn lend(&mut self) -> Self {
+        let mut lent = Self::new(self.served, std::mem::take(&mut self.payload));
+        (lent.arrived, lent.sender, self.fate) =
+            (self.arrived, self.sender.clone(), Fate::Diverted);
+        lent
+    }
+
     pub fn new(served: Served, payload: Payload) -> Self {
         Self {
             served,

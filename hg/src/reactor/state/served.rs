@@ -15,7 +15,7 @@ const NOTICE: Duration = Duration::from_millis(10);
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Parent {
     pub deadline: Time,
-    /// No other call to its reactor has it, and it is never 0.
+    /// No other call to its engine has it, and it is never 0.
     pub serial: u64,
     /// The number of that reactor.
     pub reactor: NonZeroU32,
