@@ -163,7 +163,8 @@ pub fn limits_hold_and_a_newcomer_is_served_before_the_backlog(rig: &Rig) {
 
     held.release();
     pair.until(|| held.tags().len() == 2);
-    assert_eq!(held.tags(), [2, 100]);
+    // Two threads may each start one of them.
+    assert!(matches!(held.tags()[..], [2, 100] | [100, 2]), "{:?}", held.tags());
     pair.until(|| {
         assert!(held.tags().len() <= 2 && pair.server.stats().counters.serving <= 9);
         held.release();
