@@ -14,7 +14,8 @@ use petasos_na::{Error, ErrorKind, Payload, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use self::guard::{Budget, Guarded};
+pub(crate) use self::guard::owned;
+use self::guard::{Budget, Guarded, NO_MEMORY};
 
 const FORMAT: Configuration<LittleEndian, Fixint> = bincode::config::legacy();
 
@@ -37,9 +38,7 @@ pub(crate) fn encode<T: Serialize>(value: &T, payload: &mut Payload) -> Result<(
 fn unencodable(error: EncodeError) -> Error {
     match error {
         EncodeError::Serde(_) => not_positional(),
-        EncodeError::UnexpectedEnd => {
-            Error::new(ErrorKind::Exhausted, "the process is out of memory")
-        }
+        EncodeError::UnexpectedEnd => Error::new(ErrorKind::Exhausted, NO_MEMORY),
         error => Error::new(ErrorKind::Encoding, error),
     }
 }
@@ -80,6 +79,9 @@ fn not_positional() -> Error {
 
 #[cold]
 fn mismatch(reason: &str) -> Error {
+    if reason == NO_MEMORY {
+        return Error::new(ErrorKind::Exhausted, NO_MEMORY);
+    }
     let reason = printable(reason.as_bytes());
     Error::new(
         ErrorKind::Encoding,

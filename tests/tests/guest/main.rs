@@ -3,6 +3,7 @@
 mod forks;
 mod old_kernel;
 mod signals;
+mod threads;
 
 use petasos::{Engine, Pool};
 use petasos_tests::data::pattern;

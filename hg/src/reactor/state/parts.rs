@@ -120,7 +120,7 @@ impl Parts {
             (&Stage::Call(manner), &Outcome::Reply(Reply { name, link, .. })) => {
                 self.call_error(name, Some(link), manner != Manner::TwoWay, cause, may_have_run)
             }
-            (&Stage::Access(summary, link), _) => {
+            (&Stage::Access(summary, link, _), _) => {
                 let error =
                     cause.context(format_args!("{summary} {} failed", self.links.name(link)));
                 if let Summary::Atomic = summary { error.with_fate(may_have_run) } else { error }
@@ -183,7 +183,7 @@ impl Parts {
                     may_have_run,
                 ))
             }
-            Stage::Access(summary, link) => {
+            Stage::Access(summary, link, _) => {
                 let begun = links
                     .transfers(link, &mut cx.bulk, |transfers, bulk| transfers.abort(id, bulk));
                 let error = cause.context(format_args!("{summary} {} failed", links.name(link)));
@@ -222,7 +222,7 @@ impl Parts {
 
     /// Hands a pool's free buffers to the operations that wait for them.
     pub fn serve_pool(&mut self, stock: &Stock) {
-        while let Some((id, buffer)) = stock.serve() {
+        while let Some((id, buffer)) = stock.serve(self.operations.shallowest_nested()) {
             self.finish(id, buffer.map(Outcome::Buffer));
         }
     }
