@@ -417,36 +417,3 @@ impl fmt::Debug for PoolBuf {
         f.debug_struct("PoolBuf").field("len", &self.len()).finish_non_exhaustive()
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use petasos_na::table::Table;
-
-    use super::*;
-
-    struct Idle;
-
-    impl Host for Idle {
-        fn buffer_freed(&self, _: &Stock) {}
-        fn pool_dropped(&self, _: &Arena) {}
-    }
-
-    #[test]
-    fn reserve_goes_to_one_nested_holder_at_a_time_whatever_older_ones_keep() {
-        let (stock, mut ids) =
-            (Stock::new(1, 64, 1 << 20, Box::new(Idle)).unwrap(), Table::default());
-        let claim =
-            |holder| Claim { tenant: 0, holder: Some(holder), depth: 1, need: Need::Single };
-        let _kept = stock.try_take(claim(1), 0).unwrap();
-        let [second, third] = [2, 3].map(|holder| {
-            let id = ids.insert(());
-            stock.wait(id, claim(holder));
-            id
-        });
-        assert!(stock.serve(2).is_none(), "no holder can be waiting for them");
-        let (served, buffer) = stock.serve(1).unwrap();
-        assert!(served == second && stock.serve(1).is_none());
-        drop(buffer);
-        assert_eq!(stock.serve(1).unwrap().0, third);
-    }
-}

@@ -31,7 +31,7 @@ struct Pool {
 }
 
 fn claim(tenant: Tenant, holder: u64, need: Need) -> Claim {
-    Claim { tenant, holder: Some(holder), need }
+    Claim { tenant, holder: Some(holder), depth: 0, need }
 }
 
 impl Pool {
@@ -53,7 +53,7 @@ impl Pool {
 
     /// The waiters that can be served now, and their buffers.
     fn serve(&self) -> (Vec<OperationId>, Vec<PoolBuf>) {
-        std::iter::from_fn(|| self.stock.serve()).map(|(id, it)| (id, it.unwrap())).unzip()
+        std::iter::from_fn(|| self.stock.serve(u8::MAX)).map(|(id, it)| (id, it.unwrap())).unzip()
     }
 
     fn is_own(&self, buffer: &PoolBuf) -> bool {
@@ -199,4 +199,21 @@ fn pool_lasts_as_long_as_its_last_buffer() {
     assert_eq!(counts.0[1].load(Relaxed), 0);
     drop(buffer);
     assert_eq!(counts.0[1].load(Relaxed), 1);
+}
+
+#[test]
+fn reserve_goes_to_one_nested_holder_at_a_time_whatever_older_ones_keep() {
+    let Pool { stock, mut operations, .. } = Pool::new(1, 100);
+    let nested = |holder| Claim { depth: 1, ..claim(0, holder, Need::Single) };
+    let _kept = stock.try_take(nested(1), 0).unwrap();
+    let [second, third] = [2, 3].map(|holder| {
+        let id = operations.insert(());
+        stock.wait(id, nested(holder));
+        id
+    });
+    assert!(stock.serve(2).is_none(), "no holder can be waiting for them");
+    let (served, buffer) = stock.serve(1).unwrap();
+    assert!(served == second && stock.serve(1).is_none());
+    drop(buffer);
+    assert_eq!(stock.serve(1).unwrap().0, third);
 }
