@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use petasos_na::provider::Span;
 use petasos_na::table::Table;
 
 use super::*;

@@ -28,6 +28,7 @@ pub use self::handle::EngineHandle;
 pub use self::peer::{Peer, PeerEvent};
 pub use self::sim::Sim;
 pub use self::stats::{RpcStats, Stats};
+use crate::reactor::state::Shutdown;
 use crate::reactor::{Anchor, Background};
 
 /// Nothing that these mutexes guard is left half-changed by a panic.
@@ -72,7 +73,8 @@ impl Engine {
     fn start_threads(&mut self, cores: Range<usize>) -> Result<()> {
         let anchors = self.handle.0.anchors.get(cores).unwrap_or_default();
         for (started, anchor) in anchors.iter().enumerate() {
-            let close = |anchor: &Arc<Anchor>| anchor.lock().map(|mut it| it.state.close());
+            let close =
+                |anchor: &Arc<Anchor>| anchor.lock().map(|mut it| Shutdown(&mut it.state).close());
             let rest = || anchors[started..].iter().for_each(|anchor| _ = close(anchor));
             self.background.push(Background::start(anchor).inspect_err(|_| rest())?);
         }

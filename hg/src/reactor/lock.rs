@@ -10,7 +10,7 @@ use petasos_na::provider::Time;
 use petasos_na::{catch, log};
 
 use super::driver::Driver;
-use super::state::State;
+use super::state::{Shutdown, State};
 use super::{Reactor, context};
 
 const LONGEST_ASIDE: Duration = Duration::from_micros(50);
@@ -149,7 +149,7 @@ fn tidy_up(reactor: &Reactor, mut guard: Peek<'_>) {
     let Guarded { state, driver } = &mut *guard;
     state.settle();
     let closed = state.life.is_closed();
-    let wakers = if closed { state.last_wakers() } else { Vec::new() };
+    let wakers = if closed { Shutdown(state).last_wakers() } else { Vec::new() };
     if closed {
         driver.rouse_background();
     }

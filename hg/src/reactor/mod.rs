@@ -39,7 +39,9 @@ use self::driver::{Driver, Pulse};
 use self::lock::{Lock, Locked, Peek};
 pub(crate) use self::pinning::Pinning;
 use self::relay::Relay;
-use self::state::{Clock, Commons, Endpoint, Parent, Runnable, Served, State, Verdict, closed};
+use self::state::{
+    Clock, Commons, Endpoint, Parent, Runnable, Served, Shutdown, State, Verdict, closed,
+};
 use self::workers::Workers;
 pub(crate) use self::world::World;
 use crate::config::Config;
@@ -236,7 +238,7 @@ impl Reactor {
     /// Begins to shut down.
     pub fn shut_down(&self, grace: Duration) {
         if let Ok(mut locked) = self.lock() {
-            locked.state.shut_down(grace);
+            Shutdown(&mut locked.state).begin(grace);
             locked.driver.summon();
         }
     }

@@ -15,6 +15,7 @@ use super::Reactor;
 use super::doorbell::Doorbell;
 use super::driver::Holder;
 use super::lock::{Guarded, Locked};
+use super::state::{Batch, Shutdown};
 use super::waiter::Waiter;
 
 /// Why a thread runs the loop.
@@ -46,7 +47,7 @@ pub(super) fn drive_once(reactor: &Reactor, locked: &mut Locked<'_>) -> bool {
 fn give_up(locked: &mut Locked<'_>) -> bool {
     locked.relock();
     locked.state.in_round = false;
-    locked.state.close();
+    Shutdown(&mut locked.state).close();
     locked.unlocked(|| ());
     true
 }
@@ -88,14 +89,14 @@ fn round(reactor: &Reactor, locked: &mut Locked<'_>, spinning: bool) -> bool {
     let Guarded { state, driver } = &mut **locked;
     state.in_round = true;
     let mut moved = state.round(std::mem::take(&mut driver.armed), spinning);
-    if state.has_batch() {
+    if Batch::is_due(state) {
         let mut batch = driver.batch.take().unwrap_or_default();
-        state.fill(&mut batch);
+        batch.fill(state);
         locked.unlocked(|| {
             reactor.relay.wake_all(&mut batch.wakers);
             batch.run();
         });
-        locked.state.absorb(&mut batch);
+        batch.empty(&mut locked.state);
         locked.driver.batch.get_or_insert(batch);
         moved = true;
     }

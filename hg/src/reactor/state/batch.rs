@@ -1,12 +1,17 @@
 //! What a round collects under the lock, to run once that is released: all of it is user code.
 
+use std::mem::swap;
 use std::task::Waker;
 
 use petasos_bulk::protocol::StagingJob;
 use petasos_na::catch;
 use petasos_na::provider::Time;
 
+use super::State;
+use super::admission::BATCH;
 use super::links::PeerChange;
+use super::operations::KEPT_ROOM;
+use super::parts::Parts;
 use super::requests::{Request, Requests};
 use super::tasks::{self, Runnable, TaskId};
 
@@ -23,18 +28,80 @@ pub(crate) trait Service: Send {
 #[derive(Default)]
 pub(crate) struct Batch {
     pub wakers: Vec<Waker>,
-    pub(super) now: Time,
-    pub(super) service: Option<Box<dyn Service>>,
-    pub(super) requests: Requests,
+    now: Time,
+    service: Option<Box<dyn Service>>,
+    requests: Requests,
     /// Whether any of the lists below is in use, as they are not for a plain call.
-    pub(super) has_more: bool,
-    pub(super) changes: Vec<PeerChange>,
-    pub(super) tasks: Vec<Runnable>,
-    pub(super) polled: Vec<TaskId>,
-    pub(super) copies: Vec<StagingJob>,
+    has_more: bool,
+    changes: Vec<PeerChange>,
+    tasks: Vec<Runnable>,
+    polled: Vec<TaskId>,
+    copies: Vec<StagingJob>,
+}
+
+#[inline]
+fn other_work(state: &mut State) -> usize {
+    state.tasks.due.len() | state.parts.links.changes.len() | state.parts.cx.bulk.jobs().len()
 }
 
 impl Batch {
+    /// Whether there is user code to run.
+    #[inline]
+    pub fn is_due(state: &mut State) -> bool {
+        state.parts.admission.requests.len()
+            | state.parts.operations.wakers.len()
+            | other_work(state)
+            != 0
+    }
+
+    /// Moves that into this batch, which is empty.
+    #[inline]
+    pub fn fill(&mut self, state: &mut State) {
+        (self.now, self.has_more) = (state.now(), other_work(state) != 0);
+        swap(&mut self.service, &mut state.service);
+        let Parts { links, operations, admission, cx, .. } = &mut state.parts;
+        if admission.has_requests() {
+            swap(&mut self.requests, &mut admission.requests);
+        }
+        if !operations.wakers.is_empty() {
+            self.wakers.shrink_to(KEPT_ROOM);
+            swap(&mut self.wakers, &mut operations.wakers);
+        }
+        if self.has_more {
+            swap(&mut self.changes, &mut links.changes);
+            swap(&mut self.tasks, &mut state.tasks.due);
+            swap(&mut self.copies, cx.bulk.jobs());
+        }
+    }
+
+    /// Acts on what came of its run, and empties it.
+    #[inline]
+    pub fn empty(&mut self, state: &mut State) {
+        swap(&mut self.service, &mut state.service);
+        state.parts.answer(self.requests.as_mut_slice(), &mut state.endpoints);
+        state.parts.admission.pace(self.requests.len());
+        self.requests.clear(BATCH);
+        if self.has_more {
+            self.empty_the_rest(state);
+        }
+        state.settle();
+    }
+
+    #[inline(never)]
+    fn empty_the_rest(&mut self, state: &mut State) {
+        let Parts { links, cx, .. } = &mut state.parts;
+        self.polled.drain(..).for_each(|id| state.tasks.reap(id));
+        for job in self.copies.drain(..) {
+            let (link, mut job) = (job.fragment.link, Some(job));
+            links.transfers(link, &mut cx.bulk, |it, bulk| {
+                job.take().map(|job| it.staged(job, bulk))
+            });
+            job.into_iter().for_each(|job| cx.bulk.discard(job));
+        }
+        self.tasks.shrink_to(KEPT_ROOM);
+        self.polled.shrink_to(KEPT_ROOM);
+    }
+
     /// Runs all but the wakers. A panic in user code must not end the loop or lose the rest.
     #[inline]
     pub fn run(&mut self) {

@@ -20,22 +20,20 @@ mod post;
 mod receiver;
 mod requests;
 mod served;
+mod shutdown;
 mod tasks;
 mod timers;
 
-use std::mem::swap;
 use std::num::NonZeroU32;
-use std::task::Waker;
-use std::time::Duration;
 
 use petasos_bulk::memory::Memory;
 use petasos_bulk::protocol::{Permission, RegionId, Resources};
 use petasos_bulk::{Key, LinkId, OperationId, Stock};
-use petasos_na::provider::{ErrorExt, Time};
+use petasos_na::provider::Time;
 use petasos_na::{Error, ErrorKind, Payload, Result};
 
+use self::admission::Admission;
 pub(crate) use self::admission::too_late;
-use self::admission::{Admission, BATCH};
 pub(crate) use self::batch::{Batch, Service};
 pub(crate) use self::clock::Clock;
 pub(crate) use self::cores::{Commons, Core, MAX_CORES};
@@ -44,18 +42,18 @@ pub(crate) use self::endpoints::{Endpoint, Endpoints};
 pub(crate) use self::life::{Life, closed};
 use self::links::Links;
 pub(crate) use self::links::{PeerChange, Target};
-use self::operations::{KEPT_ROOM, Manner, Operations, Stage};
+use self::operations::{Manner, Operations, Stage};
 pub(crate) use self::operations::{Outcome, Reply};
 use self::parts::{Parts, caller_gone, timed_out};
 use self::patrol::Patrol;
 pub(crate) use self::post::{Post, Started, Terms, call_at_once, claim};
-use self::receiver::Receiver;
 pub(crate) use self::requests::{Detour, Fate, Request};
 pub(crate) use self::served::{Job, Parent, Served, Verdict};
+pub(crate) use self::shutdown::Shutdown;
 pub(crate) use self::tasks::{Runnable, Tasks};
 use crate::counters::Counters;
 use crate::limits::Limits;
-use crate::session::{Context, Intake, shutting_down};
+use crate::session::{Context, shutting_down};
 
 /// Reading the clock is half of an empty round, and delays what arrives meanwhile.
 const SPINS_PER_CLOCK: u64 = 16;
@@ -201,7 +199,8 @@ impl State {
         }
         let mut moved = self.flush();
         for _ in 0..POLLS_WHEN_BEHIND {
-            if !self.poll(thorough) {
+            let thorough = thorough || self.rounds.is_multiple_of(IDLE_POLL_ROUNDS);
+            if !receiver::poll(&mut self.endpoints, &mut self.parts, thorough) {
                 break;
             }
             (moved, self.endpoints.unflushed) = (true, true);
@@ -237,25 +236,6 @@ impl State {
         self.parts.give_up_spares()
     }
 
-    /// Gives each provider its share. Returns whether anything moved.
-    #[inline]
-    fn poll(&mut self, thorough: bool) -> bool {
-        let (now, list) = (self.parts.cx.now, &mut self.endpoints.list);
-        let skip_idle = list.len() > 1
-            && !thorough
-            && !self.rounds.is_multiple_of(IDLE_POLL_ROUNDS)
-            && list.iter().any(|endpoint| endpoint.facts.is_active(now));
-        let mut moved = false;
-        for (endpoint, Endpoint { provider, facts }) in list.iter_mut().enumerate() {
-            if (!skip_idle || facts.is_active(now))
-                && provider.poll(now, &mut Receiver { to: &mut self.parts, endpoint, facts })
-            {
-                (facts.last_active, moved) = (now, true);
-            }
-        }
-        moved
-    }
-
     #[inline]
     fn next_timer(&self) -> Time {
         self.parts.operations.due().min(self.parts.links.next_tick()).min(self.patrol.due)
@@ -278,7 +258,7 @@ impl State {
             self.parts.garbage.push(Box::new(pools));
         }
         self.settle();
-        self.advance_shutdown();
+        Shutdown(self).advance();
         let shallowest = self.parts.shallowest_nested();
         let Parts { links, admission, core, .. } = &mut self.parts;
         admission.admit_jobs(shallowest, now, core);
@@ -290,50 +270,6 @@ impl State {
         self.settle();
     }
 
-    #[inline]
-    fn other_work(&mut self) -> usize {
-        self.tasks.due.len() | self.parts.links.changes.len() | self.parts.cx.bulk.jobs().len()
-    }
-
-    /// Whether there is user code to run.
-    #[inline]
-    pub fn has_batch(&mut self) -> bool {
-        self.parts.admission.requests.len() | self.parts.operations.wakers.len() | self.other_work()
-            != 0
-    }
-
-    /// Moves that into an empty `batch`.
-    #[inline]
-    pub fn fill(&mut self, batch: &mut Batch) {
-        (batch.now, batch.has_more) = (self.now(), self.other_work() != 0);
-        swap(&mut batch.service, &mut self.service);
-        if self.parts.admission.has_requests() {
-            swap(&mut batch.requests, &mut self.parts.admission.requests);
-        }
-        if !self.parts.operations.wakers.is_empty() {
-            batch.wakers.shrink_to(KEPT_ROOM);
-            swap(&mut batch.wakers, &mut self.parts.operations.wakers);
-        }
-        if batch.has_more {
-            swap(&mut batch.changes, &mut self.parts.links.changes);
-            swap(&mut batch.tasks, &mut self.tasks.due);
-            swap(&mut batch.copies, self.parts.cx.bulk.jobs());
-        }
-    }
-
-    /// Acts on what came of a batch that has run, and empties it.
-    #[inline]
-    pub fn absorb(&mut self, batch: &mut Batch) {
-        swap(&mut batch.service, &mut self.service);
-        self.parts.answer(batch.requests.as_mut_slice(), &mut self.endpoints);
-        self.parts.admission.pace(batch.requests.len());
-        batch.requests.clear(BATCH);
-        if batch.has_more {
-            self.absorb_the_rest(batch);
-        }
-        self.settle();
-    }
-
     /// Acts on what came of a request that another core has dispatched, and sends its answer.
     pub fn absorb_lent(&mut self, request: &mut Request) {
         if request.fate == Fate::Unserved {
@@ -342,21 +278,6 @@ impl State {
         self.read_clock();
         self.parts.answer(std::slice::from_mut(request), &mut self.endpoints);
         self.flush();
-    }
-
-    #[inline(never)]
-    fn absorb_the_rest(&mut self, batch: &mut Batch) {
-        let Parts { links, cx, .. } = &mut self.parts;
-        batch.polled.drain(..).for_each(|id| self.tasks.reap(id));
-        for job in batch.copies.drain(..) {
-            let (link, mut job) = (job.fragment.link, Some(job));
-            links.transfers(link, &mut cx.bulk, |it, bulk| {
-                job.take().map(|job| it.staged(job, bulk))
-            });
-            job.into_iter().for_each(|job| cx.bulk.discard(job));
-        }
-        batch.tasks.shrink_to(KEPT_ROOM);
-        batch.polled.shrink_to(KEPT_ROOM);
     }
 
     /// Gives the links that have something to send a turn each, and has the providers send that.
@@ -403,10 +324,10 @@ impl State {
     /// Arms the providers, and returns when the next round is due if no descriptor wakes us.
     pub fn arm(&mut self) -> Time {
         let sending = self.endpoints.unflushed || !self.parts.links.agenda.dirty.is_empty();
-        if sending || self.has_batch() || self.parts.operations.has_completions() {
+        if sending || Batch::is_due(self) || self.parts.operations.has_completions() {
             return Time::ZERO;
         }
-        let (now, ending) = (self.now(), self.next_stage());
+        let (now, ending) = (self.now(), Shutdown(self).next_stage());
         if self.parts.core.count() > 1 && self.help_other_cores() {
             return Time::ZERO;
         }
@@ -414,14 +335,8 @@ impl State {
         self.next_timer().min(waiters).min(ending).min(self.endpoints.arm(now))
     }
 
-    /// When the next stage of a shutdown may come.
-    fn next_stage(&mut self) -> Time {
-        let Parts { cx, core, .. } = &mut self.parts;
-        let busy = self.life != Life::Running && core.has_calls_left(cx.buffered > 0);
-        self.life.due(busy, cx.now)
-    }
-
-    /// Acts on what the parts have reported. This comes before anything more is sent, and before the lock is released.
+    /// Acts on what the parts have reported. This comes before anything more is sent, and before the
+    /// lock is released.
     #[inline]
     pub fn settle(&mut self) {
         if self.parts.reports() != 0 {
@@ -525,94 +440,10 @@ impl State {
     pub fn take_jobs(&mut self) -> Vec<(Served, Job)> {
         std::mem::take(&mut self.parts.admission.jobs)
     }
-
-    /// Begins to shut down. A second request can shorten the grace period, but not extend it.
-    pub fn shut_down(&mut self, grace: Duration) {
-        let until = self.read_clock() + grace;
-        match self.life {
-            Life::Running => {
-                (self.life, self.parts.cx.intake) = (Life::Draining { until }, Intake::Own)
-            }
-            Life::Draining { until: set } => self.life = Life::Draining { until: until.min(set) },
-            Life::Lingering { .. } | Life::Closed => {}
-        }
-    }
-
-    fn advance_shutdown(&mut self) {
-        let due = self.next_stage();
-        let Parts { links, cx, core, .. } = &self.parts;
-        match self.life {
-            Life::Draining { .. } if cx.now >= due => {
-                self.life = Life::Lingering { until: cx.now + cx.limits.linger };
-                self.cancel_everything();
-            }
-            Life::Lingering { until }
-                if (cx.now >= until || links.are_drained(&mut self.endpoints))
-                    && core.may_close() =>
-            {
-                self.close()
-            }
-            _ => {}
-        }
-    }
-
-    /// Fails every call from a peer, and every operation but those that outlast the grace period.
-    fn cancel_everything(&mut self) {
-        self.parts.cx.intake = Intake::None;
-        self.parts.admission.refuse_all(&shutting_down());
-        self.settle();
-        self.parts.links.fail_calls(&shutting_down().mark_as_run());
-        for id in self.parts.operations.ids() {
-            match self.parts.operations.running(id).map(|operation| &operation.stage) {
-                Some(Stage::Call(Manner::OneWay | Manner::Patient)) => {}
-                Some(Stage::Reclaim(_) | Stage::Close) => {}
-                _ => self.parts.abort(id, closed()),
-            }
-        }
-    }
-
-    pub fn close(&mut self) {
-        let before = std::mem::replace(&mut self.life, Life::Closed);
-        if before.is_working() {
-            self.parts.core.broadcast(|state| state.shut_down(Duration::ZERO));
-        }
-        for link in self.parts.links.table.ids() {
-            self.parts
-                .links
-                .fail(link, Error::new(ErrorKind::ShutDown, "the engine was shut down"));
-        }
-        self.parts.admission.refuse_all(&shutting_down());
-        self.settle();
-        // With the providers gone, nothing touches the memory that they had.
-        self.endpoints = Endpoints::default();
-        self.parts.cx.bulk.close();
-        self.settle();
-        for id in self.parts.operations.ids() {
-            match self.parts.operations.running(id).map(|operation| &operation.stage) {
-                Some(Stage::Close) => self.parts.finish(id, Ok(Outcome::Done)),
-                _ => self.parts.abort(id, closed()),
-            }
-        }
-        self.parts.links.agenda.dirty.clear();
-        self.parts.garbage.push(Box::new((std::mem::take(&mut self.tasks), self.patrol.close())));
-        if !before.is_closed() {
-            self.parts.core.on_closed();
-        }
-        self.parts.send_errands();
-    }
-
-    /// A closed engine has no more rounds, so this delivers its results, and lets go of its service.
-    pub fn last_wakers(&mut self) -> Vec<Waker> {
-        self.parts.admission.refuse_all(&shutting_down());
-        self.settle();
-        self.parts.garbage.extend(self.service.take().map(|service| service as Box<dyn Send>));
-        self.parts.operations.deliver();
-        std::mem::take(&mut self.parts.operations.wakers)
-    }
 }
 
 impl Drop for State {
     fn drop(&mut self) {
-        self.close();
+        Shutdown(self).close();
     }
 }

@@ -6,16 +6,33 @@ use petasos_na::provider::{ConnId, ConnInfo, Newcomer, OpId, PLACED_HEAD, Sink};
 use petasos_na::table::Id;
 use petasos_na::{Error, Result};
 
-use super::endpoints::{Connection, Facts};
+use super::endpoints::{Connection, Endpoint, Endpoints, Facts};
 use super::link::Link;
 use super::links::Links;
 use super::parts::Parts;
 use crate::session::{Arrival, Context};
 
-pub(super) struct Receiver<'a> {
-    pub to: &'a mut Parts,
-    pub endpoint: usize,
-    pub facts: &'a mut Facts,
+/// Gives each provider its share. Unless this is `thorough`, it passes over the idle ones while another
+/// is busy. Returns whether anything moved.
+#[inline]
+pub(super) fn poll(endpoints: &mut Endpoints, to: &mut Parts, thorough: bool) -> bool {
+    let (now, list) = (to.cx.now, &mut endpoints.list);
+    let skip_idle = list.len() > 1 && !thorough && list.iter().any(|it| it.facts.is_active(now));
+    let mut moved = false;
+    for (endpoint, Endpoint { provider, facts }) in list.iter_mut().enumerate() {
+        if (!skip_idle || facts.is_active(now))
+            && provider.poll(now, &mut Receiver { to, endpoint, facts })
+        {
+            (facts.last_active, moved) = (now, true);
+        }
+    }
+    moved
+}
+
+struct Receiver<'a> {
+    to: &'a mut Parts,
+    endpoint: usize,
+    facts: &'a mut Facts,
 }
 
 impl Receiver<'_> {
