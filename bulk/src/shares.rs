@@ -73,11 +73,6 @@ impl<T> Shares<T> {
         self.taken -= 1;
     }
 
-    /// How many are taken.
-    pub fn taken(&self) -> usize {
-        self.taken
-    }
-
     /// How many are taken, but for those of stalled tenants.
     pub fn in_use(&self) -> usize {
         self.taken.saturating_sub(self.stuck)

@@ -18,6 +18,9 @@ const CORES: usize = 3;
 const PING: Rpc<(), ()> = Rpc::new("ping");
 const HOLD: Rpc<usize, ()> = Rpc::new("hold");
 
+/// A call of [`HOLD`], with its tag.
+type Held = (usize, Responder<()>);
+
 /// A server, and a client on each of its cores where the transport spreads links.
 struct Cluster {
     peers: Vec<Peer>,
@@ -57,7 +60,7 @@ impl Cluster {
     }
 
     /// Serves [`HOLD`], whose calls stay in the list until the test answers them.
-    fn hold(&self) -> Arc<Mutex<Vec<(usize, Responder<()>)>>> {
+    fn hold(&self) -> Arc<Mutex<Vec<Held>>> {
         let held = Arc::<Mutex<Vec<_>>>::default();
         let list = held.clone();
         let hold = move |_, tag, responder| list.lock().unwrap().push((tag, responder));

@@ -165,7 +165,11 @@ impl Allowance {
             (1.., 0) => queue.retain(|other| *other != core),
             _ => {}
         }
-        let mut wake = |other| (other != core).then(|| wake(other)).unwrap_or_default();
+        let mut wake = |other| {
+            if other != core {
+                wake(other)
+            }
+        };
         ledger.share_out(&mut wake);
         let account = &mut ledger.accounts[core];
         account.held += std::mem::take(&mut account.granted);

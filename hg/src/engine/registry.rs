@@ -140,8 +140,8 @@ impl Registry {
 
     /// The statistics of all cores together, from the tallies of each.
     pub fn stats(cores: &[Tallies]) -> Vec<RpcStats> {
-        let sum = |(index, (name, header, _)): (usize, &(_, _, _))| {
-            Tally::sum(cores.iter().map(|core| &*core[index].2)).snapshot(*name, *header)
+        let sum = |(index, &(name, header, _)): (usize, &(_, _, _))| {
+            Tally::sum(cores.iter().map(|core| &*core[index].2)).snapshot(name, header)
         };
         let mut all: Vec<_> = cores.first().into_iter().flatten().enumerate().map(sum).collect();
         all.sort_by_key(|stats| (stats.name, stats.service, stats.version));
