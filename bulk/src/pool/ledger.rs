@@ -13,7 +13,7 @@ use crate::ids::OperationId;
 use crate::shares::{Shares, Stalled, Tenant};
 
 /// The most stand-ins that end a deadlock among holders that ask for single buffers.
-const OVERDRAFT: usize = 4;
+pub(super) const OVERDRAFT: usize = 4;
 
 /// Who wants a buffer.
 #[derive(Clone, Copy, Debug)]
@@ -132,6 +132,12 @@ impl Ledger {
         self.book();
         self.end_wait(operation, claim);
         Some((operation, claim))
+    }
+
+    #[cfg(test)]
+    pub fn assert_blank(&self) {
+        assert_eq!((self.blocked, self.shares.taken(), self.unbooked), ((0, 0), 0, None));
+        assert!(self.accounts.is_empty() && self.hopeful.is_empty() && self.reserved.is_empty());
     }
 
     pub fn set_stalled(&mut self, stalled: &Stalled) {

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use petasos_na::provider::Span;
 use petasos_na::table::Table;
 
+use super::ledger::OVERDRAFT;
 use super::*;
 
 const SIZE: usize = 100;
@@ -63,11 +64,7 @@ impl Pool {
 
     fn assert_at_rest(&self) {
         assert_eq!((self.stock.available(), self.stock.waiters()), (self.stock.shape().0, 0));
-        let ledger = self.stock.ledger().unwrap();
-        assert_eq!((ledger.stand_ins, ledger.blocked, ledger.shares.in_use()), (0, (0, 0), 0));
-        assert!(
-            ledger.accounts.is_empty() && ledger.hopeful.is_empty() && ledger.unbooked.is_none()
-        );
+        self.stock.lock().unwrap().ledger.assert_blank();
     }
 }
 
