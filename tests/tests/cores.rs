@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Barrier, Mutex};
+use std::sync::{Arc, Barrier, Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
 
@@ -368,5 +368,94 @@ fn handler_that_blocks_its_core_is_counted_at_any_step() {
             peers[1].call(BLOCK, &(waits, 120)).wait().unwrap();
             assert!(server.stats().counters.handlers_blocked > before);
         }
+    });
+}
+
+#[test]
+fn pool_waiters_that_serve_no_call_take_turns_across_cores() {
+    const QUEUE: Rpc<(), ()> = Rpc::new("queue");
+    with_watchdog(|| {
+        let Cluster { peers, server, .. } = &Cluster::simulated(|_| {});
+        let (pool, (sender, waiters)) = (server.pool(1, 64).unwrap(), mpsc::channel());
+        let (held, buffers) = (pool.try_get().unwrap(), pool.clone());
+        let queue = async move |_, ()| Ok(sender.send(buffers.get().detach().start()).unwrap());
+        server.register(QUEUE, queue).unwrap();
+        peers[1].call(QUEUE, &()).wait().unwrap();
+        let later = pool.get().start();
+        drop(held);
+        let buffer = waiters.recv().unwrap().wait().unwrap();
+        assert!(!later.is_finished());
+        drop(buffer);
+        later.wait().unwrap();
+    });
+}
+
+#[test]
+fn blocked_core_keeps_no_free_worker_from_the_others() {
+    const WORK: Rpc<bool, ()> = Rpc::new("work");
+    const BLOCK: Rpc<(), ()> = Rpc::new("block");
+    for asked_first in [false, true] {
+        with_watchdog(|| {
+            let cluster = Cluster::new("tcp://", |config| config.workers = 1);
+            let Cluster { peers, server, .. } = &cluster;
+            let [worker, core] = [(); 2].map(|()| Arc::new(Barrier::new(2)));
+            let stop = |at: &Barrier| _ = (at.wait(), at.wait());
+            let (in_worker, in_core) = (worker.clone(), core.clone());
+            let work = move |_, stops: bool| Ok(_ = stops.then(|| stop(&in_worker)));
+            server.register_blocking(WORK, work).unwrap();
+            server.register(BLOCK, async move |_, ()| Ok(stop(&in_core))).unwrap();
+            let serving = |calls| cluster.until(|| server.stats().counters.serving == calls);
+
+            let first = peers[1].call(WORK, &true).start();
+            worker.wait();
+            let blocked = peers[1].call(BLOCK, &()).start();
+            core.wait();
+            let early = asked_first.then(|| peers[2].call(WORK, &false).start());
+            serving(2 + u64::from(asked_first));
+            worker.wait();
+            serving(1);
+            early.unwrap_or_else(|| peers[2].call(WORK, &false).start()).wait().unwrap();
+            core.wait();
+            [first, blocked].into_iter().for_each(|call| call.wait().unwrap());
+        });
+    }
+}
+
+#[test]
+fn wait_for_another_cores_operation_drives_a_first_core_that_has_no_thread() {
+    const RELAY: Rpc<(), ()> = Rpc::new("relay");
+    with_watchdog(|| {
+        let server = Engine::builder().listen("tcp://").cores(2).background(false).build().unwrap();
+        server.register(PING, async |_, ()| Ok(())).unwrap();
+        let (sender, events) = mpsc::channel();
+        server.on_peer_event(move |event| _ = sender.send(event)).unwrap();
+        let clients = [(); 2].map(|()| Engine::new().unwrap());
+        let [on_first, _on_second] = clients.each_ref().map(|client| {
+            let peer = client.peer(server.addr()).unwrap();
+            server.block_on(peer.call(PING, &())).unwrap().unwrap();
+            peer
+        });
+        clients[1].register(RELAY, async move |_, ()| Ok(on_first.call(PING, &()).await?)).unwrap();
+        let Some(PeerEvent::Connected { peer, .. }) = events.iter().nth(1) else { panic!() };
+        assert_eq!(peer.call(RELAY, &()).wait(), Ok(()));
+    });
+}
+
+#[test]
+fn memory_that_other_cores_served_is_reclaimed_after_the_engine_has_closed() {
+    with_watchdog(|| {
+        let Cluster { peers, server, .. } = &Cluster::new("shm://", |_| {});
+        let (mut borrowed, owned) = ([0; CORES], server.expose_write(vec![0; CORES]).unwrap());
+        let fill_and_close = |lent: petasos::RemoteWrite| {
+            for (peer, at) in peers.iter().zip(0..) {
+                for into in [&lent, &owned.handle()] {
+                    peer.push(vec![1], &into.slice(at..at + 1).unwrap()).wait().unwrap();
+                }
+            }
+            server.shutdown(Duration::ZERO);
+            server.closed().wait().unwrap();
+        };
+        server.with_exposed_mut(&mut borrowed, fill_and_close).unwrap();
+        assert_eq!((borrowed, owned.reclaim().wait().unwrap()), ([1; CORES], vec![1; CORES]));
     });
 }

@@ -69,7 +69,7 @@ pub struct NextChunk<'a, T> {
 impl<T> NextChunk<'_, T> {
     /// Blocks this thread until the step is done, as `Operation::wait` does.
     pub fn wait(mut self) -> Result<Option<T>> {
-        wait::block_on(&self.anchor, self.step.as_mut())?
+        wait::block_on(self.anchor.driven(), self.step.as_mut())?
     }
 }
 

@@ -16,6 +16,8 @@ pub(crate) struct Anchor {
     reactor: Arc<Reactor>,
     /// All of the engine's, which may have mirrors of what this one has exposed.
     all: Arc<[Arc<Reactor>]>,
+    /// Whether its waiters drive the first core instead, as that has no thread and this one has.
+    pub(super) drives_first: bool,
     /// With its address, which is empty for the engine itself.
     dial: Option<(DialId, Addr)>,
 }
@@ -31,8 +33,10 @@ pub(crate) struct Anchors {
 impl Anchors {
     /// With `spread`, the program's threads get a core each in turn, beginning with this one.
     pub fn new(all: Arc<[Arc<Reactor>]>, spread: bool) -> Self {
-        let anchor =
-            |it: &Arc<Reactor>| Anchor { reactor: it.clone(), all: all.clone(), dial: None };
+        let anchor = |it: &Arc<Reactor>| {
+            let drives_first = !spread && it.world.is_none() && it.number != all[0].number;
+            Anchor { reactor: it.clone(), all: all.clone(), drives_first, dial: None }
+        };
         let origin = (spread && all.len() > 1).then(context::ordinal);
         Self { list: all.iter().map(anchor).map(Arc::new).collect(), origin }
     }
@@ -63,6 +67,12 @@ impl Deref for Anchors {
 }
 
 impl Anchor {
+    /// The reactor that a thread drives while it waits for an operation of this one.
+    #[inline]
+    pub fn driven(&self) -> &Reactor {
+        if self.drives_first { &self.all[0] } else { &self.reactor }
+    }
+
     /// The way to `addr`. This looks names up and opens transports, but connects nothing.
     pub fn dial(&self, addr: &Addr, role: Role) -> Result<(Arc<Self>, Target)> {
         if addr.is_empty() {
@@ -118,7 +128,8 @@ impl Anchor {
             }
         };
         let (reactor, all) = (self.reactor.clone(), self.all.clone());
-        Ok((Arc::new(Self { reactor, all, dial: Some((id, addr.clone())) }), Target::Dial(id)))
+        let anchor = Self { reactor, all, dial: Some((id, addr.clone())), ..*self };
+        Ok((Arc::new(anchor), Target::Dial(id)))
     }
 }
 

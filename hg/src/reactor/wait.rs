@@ -14,7 +14,7 @@ use super::lock::{Guarded, Locked};
 use super::rounds::{Until, drive, drive_once};
 use super::state::{Outcome, closed};
 use super::waiter::Waiter;
-use super::{Reactor, context};
+use super::{Anchor, Reactor, context};
 
 /// An error if this thread must not wait for an engine.
 #[inline]
@@ -50,26 +50,31 @@ pub(crate) fn block_on<F: Future + ?Sized>(
 
 /// Waits for an operation's result, and takes it.
 #[inline(never)]
-pub(crate) fn for_result(reactor: &Reactor, id: OperationId) -> Outcome {
-    if let Ok(mut guard) = reactor.peek()
+pub(crate) fn for_result(anchor: &Anchor, id: OperationId) -> Outcome {
+    if let Ok(mut guard) = anchor.peek()
         && guard.state.operations().is_delivered(id)
     {
         return guard.state.operations().take(id);
     }
-    drive_for(reactor, id).unwrap_or_else(Outcome::Failed)
+    drive_for(anchor, id).unwrap_or_else(Outcome::Failed)
 }
 
 #[inline(never)]
-fn drive_for(reactor: &Reactor, id: OperationId) -> Result<Outcome> {
+fn drive_for(anchor: &Anchor, id: OperationId) -> Result<Outcome> {
+    let reactor: &Reactor = anchor;
     let mut locked = reactor.lock()?;
-    if !is_passive(reactor) && reactor.world.is_none() && locked.driver.try_take_over() {
+    if !anchor.drives_first
+        && !is_passive(reactor)
+        && reactor.world.is_none()
+        && locked.driver.try_take_over()
+    {
         take_turn(reactor, &mut locked, &Until::Delivered(id));
     }
     if locked.state.operations().is_delivered(id) {
         return Ok(locked.state.operations().take(id));
     }
     drop(locked);
-    block_on(reactor, pin!(poll_fn(|context| poll_result(reactor, id, context.waker()))))
+    block_on(anchor.driven(), pin!(poll_fn(|context| poll_result(reactor, id, context.waker()))))
 }
 
 /// Takes an operation's result, or has `waker` woken when it is there.

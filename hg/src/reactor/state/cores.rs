@@ -168,9 +168,12 @@ impl Core {
         (0..self.count()).filter(|it| *it != this).for_each(|to| self.send(to, errand.clone()));
     }
 
-    /// Has another core run a round.
+    /// Has another core give back what it can spare, even if a handler has blocked it, and run a round.
     pub(super) fn wake(&mut self, other: usize) {
-        self.send(other, |state| state.endpoints.unflushed = true);
+        self.send(other, |state| {
+            state.parts.give_up_spares();
+            state.endpoints.unflushed = true;
+        });
     }
 
     pub(super) fn census(&self) -> Census {

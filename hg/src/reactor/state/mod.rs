@@ -422,6 +422,9 @@ impl State {
             self.parts.admission.admit_jobs(shallowest, now, &mut self.parts.core);
             self.parts.send_errands();
         }
+        if self.parts.core.is_pressed() {
+            self.parts.give_up_spares();
+        }
         let link =
             self.parts.links.table.occupant_mut(served.call.tenant).filter(|_| !self.in_round);
         if link.is_some_and(|(_, link)| link.is_first_post(self.rounds)) {

@@ -21,7 +21,7 @@ use crate::session::{Context, Event, MAX_DEPTH, Outbound, Wire};
 
 /// A time limit of this many nanoseconds may be counted from the last tick of the clock.
 const LONG: u64 = 10_000_000_000;
-/// Whom work is for that belongs to none of this engine's calls.
+/// Whom work is for that belongs to none of this engine's calls. Further cores count down from it.
 const NO_PEER: Tenant = Tenant::MAX - 1;
 
 /// What an operation is allowed, whatever it does.
@@ -279,7 +279,11 @@ impl<'a> Post<'a> {
     }
 
     #[inline(never)]
-    fn wait_for_buffer(self, stock: &Stock, claim: Claim) -> OperationId {
+    fn wait_for_buffer(self, stock: &Stock, mut claim: Claim) -> OperationId {
+        if claim.tenant == NO_PEER {
+            // Only one core's operations can be put in order of age, so the cores take turns.
+            claim.tenant -= self.state.parts.core.index as Tenant;
+        }
         let stage = Stage::Buffer(stock.clone(), claim.tenant);
         if !self.may_start() {
             return self.wait(stage);
