@@ -65,14 +65,14 @@ struct Level<'a> {
     depth: u16,
     /// Whether the input, not the type, says how many elements there are.
     open_ended: bool,
-    /// How many it says, until room has been checked for them.
-    unchecked: usize,
+    /// How many there have been.
+    elements: usize,
 }
 
 impl<'a, T> Guarded<'a, T> {
     #[inline]
     pub fn new(inner: T, budget: &'a Budget) -> Self {
-        Self { inner, level: Level { budget, depth: 0, open_ended: false, unchecked: 0 } }
+        Self { inner, level: Level { budget, depth: 0, open_ended: false, elements: 0 } }
     }
 }
 
@@ -101,20 +101,19 @@ impl<'a> Level<'a> {
         Ok(())
     }
 
-    /// The level of a list or a map that claims this many elements.
+    /// The level of a list or a map that has had no elements.
     #[inline]
-    fn expecting(self, claimed: Option<usize>) -> Self {
-        Self { unchecked: self.hint(claimed).filter(|_| self.open_ended).unwrap_or(0), ..self }
+    fn fresh(self) -> Self {
+        Self { elements: 0, ..self }
     }
 
-    /// At the first element, checks that there is room for all, of `size` bytes each.
+    /// Counts an element of `size` bytes. Each time that their number has doubled, it checks that there
+    /// is room for more. The number that the input claims says nothing of that.
     #[inline]
     fn check<E: Error>(&mut self, size: usize) -> Result<(), E> {
-        if self.unchecked == 0 {
-            return Ok(());
-        }
-        let len = std::mem::take(&mut self.unchecked).saturating_mul(size);
-        make_room(len.min(self.budget.memory.get()).saturating_mul(GROWTH))
+        self.elements += 1;
+        let doubled = self.open_ended && self.elements.is_power_of_two();
+        if doubled { make_room((GROWTH * size).saturating_mul(self.elements)) } else { Ok(()) }
     }
 
     /// Types reserve room by this, and some of them trust it.
@@ -234,12 +233,12 @@ impl<'de, T: Visitor<'de>> Visitor<'de> for Guarded<'_, T> {
 
     #[inline]
     fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<T::Value, A::Error> {
-        self.inner.visit_seq(self.level.expecting(list.size_hint()).guard(list))
+        self.inner.visit_seq(self.level.fresh().guard(list))
     }
 
     #[inline]
     fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<T::Value, A::Error> {
-        self.inner.visit_map(self.level.expecting(map.size_hint()).guard(map))
+        self.inner.visit_map(self.level.fresh().guard(map))
     }
 
     #[inline]

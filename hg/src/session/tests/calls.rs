@@ -208,7 +208,7 @@ fn server_that_holds_too_much_refuses_calls_and_long_replies() {
     let mut pair = Pair::new();
     let first = pair.client.call(1);
     pair.run();
-    pair.server.cx.limits.max_buffered = 100;
+    pair.server.cx.room = crate::budget::Allowance::whole(100);
     let ids = [first, pair.client.call(1), pair.client.call(LONG)];
     pair.client.notify(1);
     pair.run();
