@@ -58,6 +58,9 @@ impl<T> Shares<T> {
 
     /// How many waiters are not those of stalled tenants.
     pub fn healthy_waiters(&self) -> usize {
+        if self.stalled.is_empty() {
+            return self.waiting.len();
+        }
         let of = |tenant: &Tenant| self.waiting.range((*tenant, 0)..=(*tenant, u64::MAX)).count();
         self.waiting.len() - self.stalled.iter().map(of).sum::<usize>()
     }

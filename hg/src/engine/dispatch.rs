@@ -68,8 +68,10 @@ impl Dispatcher {
                             let _ = catch(|| run.on_panic(request, panicked(&message)));
                         }
                         taken = run.taken;
+                        if run.timed < taken {
+                            slice.advance(self.engine.0.anchor.coarse_time(), entry, &self.engine);
+                        }
                     });
-                    slice.advance(self.engine.0.anchor.coarse_time(), entry, &self.engine);
                 }
                 // It has been answered, or lent.
                 _ if first.fate != Fate::Unserved => taken = 1,

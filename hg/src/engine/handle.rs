@@ -78,8 +78,9 @@ impl EngineHandle {
 
     /// Sends what has been started. Of several operations started in a row, only the first leaves
     /// at once; the rest leave together, at the next wait or within about a millisecond.
+    /// Of several [cores](crate::Builder::cores) it hurries only this thread's.
     pub fn flush(&self) {
-        self.0.anchors.iter().for_each(|anchor| anchor.flush());
+        self.0.anchors.local().flush();
     }
 
     /// Lets `duration` pass on the engine's clock.

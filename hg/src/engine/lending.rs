@@ -114,10 +114,14 @@ impl Lender {
     /// Lends what it can, and returns how many requests are then not to be dispatched here.
     #[cold]
     fn share(&mut self, requests: &mut [Request], now: Time) -> usize {
-        self.feed_loans(requests);
+        if !self.loans.is_empty() {
+            self.feed_loans(requests);
+        }
         if self.slow {
             self.loads[self.core].set_busy(Time::NEVER);
-            self.make_loans(requests, now);
+            if requests.windows(2).any(|pair| lendable(&pair[0]) != lendable(&pair[1])) {
+                self.make_loans(requests, now);
+            }
         }
         dispatched(requests)
     }

@@ -69,6 +69,8 @@ pub(super) struct Run<'a> {
     started: Option<Time>,
     /// How many requests it has taken up.
     pub taken: usize,
+    /// How many it had taken up when it last timed one.
+    pub timed: usize,
 }
 
 impl<'a> Run<'a> {
@@ -89,6 +91,7 @@ impl<'a> Run<'a> {
             span: None,
             started: None,
             taken: 0,
+            timed: 0,
         }
     }
 
@@ -157,6 +160,7 @@ impl<'a> Run<'a> {
         let reactor = &self.caller.engine.0.anchor;
         let time = started.map(|started| {
             self.slice.advance(reactor.now(), self.entry, &self.caller.engine);
+            self.timed = self.taken;
             self.slice.now - started
         });
         self.slice.spend(time.unwrap_or_default() * self.sampler.weight());
