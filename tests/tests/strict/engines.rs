@@ -1,5 +1,7 @@
 //! What each fabric needs of an engine, beyond the conformance suite.
 
+use std::sync::Arc;
+
 use petasos::{Builder, Engine, ErrorKind, Rpc};
 use petasos_tests::data::{assert_same, pattern};
 use petasos_tests::rig::{alone, alone_with, until};
@@ -50,13 +52,15 @@ fn efa_survives_an_error_of_no_operation_and_reads_it() {
 #[test]
 fn memory_whose_region_fails_to_close_is_quarantined() {
     alone_with(NO_CACHE, || {
-        let (pair, memory) = (rig(VERBS).pair(), vec![0; LEN]);
+        let (pair, memory) = (rig(VERBS).pair(), Arc::<[u8]>::from(pattern(1, LEN)));
         controls::keep_open(&memory);
-        let into = pair.server.expose_write(memory).unwrap();
-        pair.peer.push(pattern(1, LEN), &into.handle()).wait().unwrap();
-        let error = into.reclaim().wait().unwrap_err();
+        let from = pair.server.expose_read(memory.clone()).unwrap();
+        pair.peer.pull(&from.handle(), vec![0; LEN]).wait().unwrap();
+        let error = from.reclaim().wait().unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Quarantined, "{error}");
         assert_eq!(pair.server.stats().counters.quarantined_bytes, LEN as u64);
+        drop(pair);
+        assert_eq!(Arc::strong_count(&memory), 2);
     });
 }
 
