@@ -284,11 +284,21 @@ impl Session {
             let controls = self.outbox.pump(wire);
             let messages = self.caller.pump(&mut self.outbox, wire, cx)
                 + self.callee.pump(&mut self.outbox, wire, cx);
-            let data = self
+            let mut sent = controls + messages;
+            // Data goes on by itself for as long as nothing else has anything to send.
+            while let Some(len) = self
                 .transfers
-                .send_data(&mut cx.bulk, |head, body| self.outbox.send(wire, head, body));
+                .send_data(&mut cx.bulk, |head, body| self.outbox.send(wire, head, body))
+            {
+                sent += PLACED_HEAD + len;
+                if messages > 0
+                    || total + sent >= TURN
+                    || !self.transfers.control_frames().is_empty()
+                {
+                    break;
+                }
+            }
             self.outbox.append(self.transfers.control_frames());
-            let sent = controls + messages + data.map_or(0, |len| PLACED_HEAD + len);
             (turn.sent_messages, total) = (turn.sent_messages || messages > 0, total + sent);
             if sent == 0 || total >= TURN {
                 turn.unfinished = sent > 0;

@@ -21,7 +21,7 @@ pub fn is_amd() -> bool {
 }
 
 /// Whether this copy is one for [`in_vectors`], and the processor can run that.
-#[inline(always)]
+#[inline]
 pub fn is_skewed(from: *const u8, to: *mut u8, len: usize) -> bool {
     len > SHORT
         && !to.addr().wrapping_sub(from.addr()).is_multiple_of(size_of::<__m256i>())
@@ -30,7 +30,7 @@ pub fn is_skewed(from: *const u8, to: *mut u8, len: usize) -> bool {
 }
 
 /// Whether this copy is one for [`prefetching`], and the processor can run that.
-#[inline(always)]
+#[inline]
 pub fn is_long_on_skylake(len: usize) -> bool {
     // Skylake's server cores, up to Cooper Lake, are the ones with the first and not the second.
     len >= super::LONG
@@ -86,7 +86,8 @@ pub unsafe fn through_registers(
     len: usize,
     check: impl Fn() -> bool,
 ) -> bool {
-    let prefetch = is_long_on_skylake(len);
+    // On Zen 3 too, where it makes up for `rep movsb`, which cannot stop to check.
+    let prefetch = len >= super::LONG / 2;
     // SAFETY: the blocks make up the caller's copy. A prefetch may name any address.
     unsafe {
         for at in (0..len).step_by(BLOCK) {
@@ -123,7 +124,7 @@ pub unsafe fn past_the_cache(from: *const u8, to: *mut u8, len: usize) {
 }
 
 /// Copies what lies before and after the target's whole cache lines, and returns their offsets.
-#[inline(always)]
+#[inline]
 unsafe fn copy_ends(from: *const u8, to: *mut u8, len: usize) -> Range<usize> {
     let start = (to.addr().wrapping_neg() % LINE).min(len);
     let end = len - (len - start) % LINE;
