@@ -20,7 +20,7 @@ pub use crate::access::{Access, Selection, Summary};
 pub use crate::config::BulkConfig;
 pub use crate::handle::{Handle, RemoteAtomics, RemoteRead, RemoteWrite, Typed};
 pub use crate::ids::{LinkId, OperationId};
-pub use crate::inline::{Inline, Task, carrying_inline, receiving_inline};
+pub use crate::inline::{Inline, Offers, Task, carrying_inline, receiving_inline};
 pub use crate::key::Key;
 pub use crate::plan::Method;
 pub use crate::pool::{Claim, Host, Need, PoolBuf, Stock};

@@ -11,9 +11,11 @@ use std::time::Duration;
 use petasos_bulk::protocol::RegionId;
 use petasos_bulk::{Access, Need, OperationId, Stock};
 use petasos_na::provider::{ErrorExt, Time};
-use petasos_na::{Error, ErrorKind, Payload, Result};
+use petasos_na::{Error, ErrorKind, Result};
 
-use crate::reactor::state::{Outcome, Parent, Post, Started, State, Target, Terms, call_at_once};
+use crate::reactor::state::{
+    Outcome, Outgoing, Parent, Post, Started, State, Target, Terms, call_at_once,
+};
 use crate::reactor::{Anchor, Reactor, context, wait};
 
 /// The depths through which a chain of calls goes round, if none of them waits for the next.
@@ -34,13 +36,6 @@ pub(crate) enum Work {
     UntilClosed,
     /// Only ends with this error.
     Failed(Error),
-}
-
-pub(crate) struct Outgoing {
-    pub target: Target,
-    pub name: &'static str,
-    pub one_way: bool,
-    pub payload: Payload,
 }
 
 /// Exposed memory. Dropping it shuts peers out, and frees the memory once nothing touches it.
@@ -144,19 +139,16 @@ impl<T, E: From<Error>> Operation<T, E> {
 #[inline(never)]
 fn post_call(reactor: &Reactor, terms: &Terms, call: &mut Outgoing) -> Option<OperationId> {
     let id = reactor.with_state(|state| {
-        let Outgoing { target, name, one_way, ref mut payload } = *call;
-        let at_once =
-            if one_way { None } else { call_at_once(state, terms, target, name, payload) };
-        at_once.unwrap_or_else(|| post_any_call(state, terms, call))
+        call_at_once(state, terms, call).unwrap_or_else(|| post_any_call(state, terms, call))
     });
-    call.payload.reset();
+    call.reset();
     id.ok()
 }
 
 #[inline(never)]
 fn post_any_call(state: &mut State, terms: &Terms, call: &mut Outgoing) -> OperationId {
     let terms = if call.one_way { &detached(*terms) } else { terms };
-    Post::new(state, terms).call(call.target, call.name, call.one_way, &mut call.payload)
+    Post::new(state, terms).call(call)
 }
 
 #[inline(never)]

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use petasos_bulk::carrying_inline;
+use petasos_bulk::Offers;
 use petasos_na::provider::{ErrorExt, Role};
 use petasos_na::{Addr, Error, ErrorKind, Payload, Result, as_handler_error};
 use serde::Serialize;
@@ -12,8 +12,8 @@ use zerocopy::IntoBytes;
 use crate::codec;
 use crate::error::CallError;
 use crate::memory::Route;
-use crate::operation::{Operation, Outgoing, Work, failure, nothing};
-use crate::reactor::state::{Outcome, Reply, Target};
+use crate::operation::{Operation, Work, failure, nothing};
+use crate::reactor::state::{Outcome, Outgoing, Reply, Target};
 use crate::reactor::{Anchor, Anchors, Reactor, context};
 use crate::rpc::{APPLICATION_ERROR, OK, Rpc};
 use crate::session::PeerInfo;
@@ -143,9 +143,9 @@ impl Peer {
         one_way: bool,
     ) -> Work {
         let (name, mut payload) = (rpc.name(), Payload::from_slice(rpc.header().as_bytes()));
-        match carrying_inline(|| codec::encode(args, &mut payload)) {
-            Ok(()) => Work::Call(Outgoing { target, name, one_way, payload }),
-            Err(error) => Work::Failed(unencodable(name, error)),
+        match Offers::collect(|| codec::encode(args, &mut payload)) {
+            (Ok(()), offers) => Work::Call(Outgoing { target, name, one_way, payload, offers }),
+            (Err(error), _) => Work::Failed(unencodable(name, error)),
         }
     }
 

@@ -46,7 +46,7 @@ use self::operations::{Manner, Operations, Stage};
 pub(crate) use self::operations::{Outcome, Reply};
 use self::parts::{Parts, caller_gone, timed_out};
 use self::patrol::Patrol;
-pub(crate) use self::post::{Post, Started, Terms, call_at_once, claim};
+pub(crate) use self::post::{Outgoing, Post, Started, Terms, call_at_once, claim};
 pub(crate) use self::requests::{Detour, Fate, Request};
 pub(crate) use self::served::{Job, Parent, Served, Verdict};
 pub(crate) use self::shutdown::Shutdown;

@@ -5,7 +5,9 @@ use std::time::Duration;
 use petasos_bulk::memory::Memory;
 use petasos_bulk::protocol::RegionId;
 use petasos_bulk::shares::Tenant;
-use petasos_bulk::{Access, Claim, Handle, LinkId, Need, OperationId, PoolBuf, Stock, Summary};
+use petasos_bulk::{
+    Access, Claim, Handle, LinkId, Need, Offers, OperationId, PoolBuf, Stock, Summary,
+};
 use petasos_na::provider::{ErrorExt, Time};
 use petasos_na::{Error, ErrorKind, Payload, Result};
 
@@ -48,6 +50,24 @@ impl Terms {
 fn read_clock(time: u64, cx: &mut Context, clock: &Clock) -> Time {
     cx.now = cx.now.max(if time < LONG { clock.now() } else { clock.coarse() });
     cx.now
+}
+
+/// A request that has been encoded.
+pub(crate) struct Outgoing {
+    pub target: Target,
+    pub name: &'static str,
+    pub one_way: bool,
+    pub payload: Payload,
+    pub offers: Offers,
+}
+
+impl Outgoing {
+    /// Frees all that it holds.
+    #[inline]
+    pub fn reset(&mut self) {
+        self.payload.reset();
+        self.offers = Offers;
+    }
 }
 
 pub(crate) enum Started {
@@ -127,13 +147,8 @@ impl<'a> Post<'a> {
 
     /// Sends a request. It yields the reply; or nothing, once a one-way request has left.
     #[inline(never)]
-    pub fn call(
-        self,
-        target: Target,
-        name: &'static str,
-        one_way: bool,
-        payload: &mut Payload,
-    ) -> OperationId {
+    pub fn call(self, call: &mut Outgoing) -> OperationId {
+        let Outgoing { target, name, one_way, ref mut payload, .. } = *call;
         self.state.parts.counters.calls_started += 1;
         if !self.may_start() {
             return self.refuse_call(name, one_way, too_many_for_peer);
@@ -339,13 +354,14 @@ fn calling(manner: Manner, name: &'static str, link: LinkId) -> (Stage, Outcome)
 pub(crate) fn call_at_once(
     state: &mut State,
     terms: &Terms,
-    target: Target,
-    name: &'static str,
-    bytes: &[u8],
+    call: &Outgoing,
 ) -> Option<OperationId> {
+    let Outgoing { target, name, one_way, payload: ref bytes, ref offers } = *call;
     let State { parts: Parts { links, operations, cx, clock, counters, .. }, endpoints, .. } =
         state;
     if let Terms { timeout, parent: None, loose_depth: 0 } = *terms
+        && !one_way
+        && offers.is_empty()
         && let timeout @ 1.. = timeout.unwrap_or(cx.timeout)
         && let deadline = read_clock(timeout, cx, clock).plus_nanos(timeout)
         && state.life.is_working()
