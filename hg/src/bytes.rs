@@ -137,6 +137,10 @@ impl<'de> Visitor<'de> for BytesVisitor {
         if bytes.len() <= INLINE { Ok(bytes.into()) } else { codec::owned(bytes).map(Bytes::from) }
     }
 
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Bytes, E> {
+        self.visit_bytes(text.as_bytes())
+    }
+
     // Formats such as JSON write bytes as a list.
     fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Bytes, A::Error> {
         Vec::deserialize(de::value::SeqAccessDeserializer::new(list)).map(Bytes::from)

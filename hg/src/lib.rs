@@ -47,6 +47,7 @@ mod codec;
 mod config;
 mod counters;
 mod engine;
+mod envelope;
 mod error;
 mod limits;
 mod memory;
@@ -54,6 +55,7 @@ mod operation;
 mod reactor;
 mod rpc;
 mod session;
+mod trace;
 
 #[cfg(feature = "cuda")]
 pub use petasos_bulk::memory::CudaMemory;
@@ -84,3 +86,4 @@ pub use crate::memory::{
 pub use crate::operation::{Operation, Pending};
 pub use crate::rpc::Rpc;
 pub use crate::session::{PeerId, PeerInfo};
+pub use crate::trace::TraceContext;

@@ -7,11 +7,13 @@ use petasos_na::Error;
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use crate::codec::Encoding;
+
 /// A remote procedure with arguments `A`, reply `R` and application error `E`.
 ///
 /// Define it as a constant that client and server share. The encoding is positional, so raise the
-/// [`version`](Self::version) whenever one of the types changes. For byte payloads use
-/// [`Bytes`](crate::Bytes), which is copied whole.
+/// [`version`](Self::version) whenever one of the types changes, or else call it with
+/// [`named`](Self::named) fields. For byte payloads use [`Bytes`](crate::Bytes), which is copied whole.
 ///
 /// ```
 /// use petasos::Rpc;
@@ -22,6 +24,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 pub struct Rpc<A, R, E = Error> {
     name: &'static str,
     header: Header,
+    encoding: Encoding,
     types: PhantomData<Types<A, R, E>>,
 }
 
@@ -48,6 +51,13 @@ pub(crate) struct Header {
     pub version: U16,
 }
 
+impl Header {
+    /// The form that says that an envelope follows; or of that, the plain one.
+    pub fn flipped(self) -> Self {
+        Self { id: !self.id, ..self }
+    }
+}
+
 /// The first byte of a reply, before the encoded `R` or `E`.
 pub(crate) const OK: u8 = 0;
 pub(crate) const APPLICATION_ERROR: u8 = 1;
@@ -56,7 +66,7 @@ impl<A, R, E> Rpc<A, R, E> {
     /// The RPC of this name, at version 1, in service 0.
     pub const fn new(name: &'static str) -> Self {
         let header = Header { id: U64::new(fnv1a(name)), service: U16::ZERO, version: U16::new(1) };
-        Self { name, header, types: PhantomData }
+        Self { name, header, encoding: Encoding::Positional, types: PhantomData }
     }
 
     /// The same RPC at another version. A server answers only the versions that it has registered,
@@ -75,6 +85,25 @@ impl<A, R, E> Rpc<A, R, E> {
         self
     }
 
+    /// The same RPC, called with the names of its fields, so that its types can gain and lose fields
+    /// while old peers run. Only the caller chooses: every handler answers as it was called.
+    ///
+    /// ```
+    /// #[derive(serde::Serialize, serde::Deserialize)]
+    /// struct Put {
+    ///     key: String,
+    ///     /// Older clients leave it out, and older servers pass over it.
+    ///     #[serde(default)]
+    ///     copies: u8,
+    /// }
+    /// const PUT: petasos::Rpc<Put, ()> = petasos::Rpc::new("store.put").named();
+    /// ```
+    #[must_use]
+    pub const fn named(mut self) -> Self {
+        self.encoding = Encoding::Named;
+        self
+    }
+
     /// Its name.
     pub const fn name(&self) -> &'static str {
         self.name
@@ -87,6 +116,10 @@ impl<A, R, E> Rpc<A, R, E> {
 
     pub(crate) const fn header(&self) -> Header {
         self.header
+    }
+
+    pub(crate) const fn encoding(&self) -> Encoding {
+        self.encoding
     }
 }
 
@@ -113,6 +146,7 @@ impl<A, R, E> fmt::Debug for Rpc<A, R, E> {
             .field("name", &self.name)
             .field("service", &service)
             .field("version", &version)
+            .field("encoding", &self.encoding)
             .finish()
     }
 }

@@ -12,7 +12,7 @@ use serde::de::{
     DeserializeSeed, Deserializer, EnumAccess, Error, MapAccess, SeqAccess, VariantAccess, Visitor,
 };
 
-const MAX_DEPTH: u16 = 128;
+pub(super) const MAX_DEPTH: u16 = 128;
 /// Lists and maps may take this much memory, and `EXPANSION` times the input beyond it.
 const BASE_MEMORY: usize = 64 << 20;
 const EXPANSION: usize = 32;
@@ -160,12 +160,11 @@ impl<'de, T: Deserializer<'de>> Deserializer<'de> for Guarded<'_, T> {
         deserialize_bool, deserialize_char, deserialize_unit, deserialize_f32, deserialize_f64,
         deserialize_i8, deserialize_i16, deserialize_i32, deserialize_i64, deserialize_i128,
         deserialize_u8, deserialize_u16, deserialize_u32, deserialize_u64, deserialize_u128,
-        deserialize_str, deserialize_bytes,
-        // The format does not describe itself, so these three are errors.
-        deserialize_any, deserialize_identifier, deserialize_ignored_any
+        deserialize_str, deserialize_bytes, deserialize_identifier, deserialize_ignored_any
     }
 
     branches! {
+        deserialize_any() true;
         deserialize_seq() true;
         deserialize_map() true;
         deserialize_option() false;
@@ -199,6 +198,15 @@ impl<'de, T: Deserializer<'de>> Deserializer<'de> for Guarded<'_, T> {
     }
 }
 
+macro_rules! scalars {
+    ($($method:ident($($value:ident: $type:ty)?)),*) => {$(
+        #[inline]
+        fn $method<E: Error>(self, $($value: $type)?) -> Result<T::Value, E> {
+            self.inner.$method($($value)?)
+        }
+    )*};
+}
+
 impl<'de, T: Visitor<'de>> Visitor<'de> for Guarded<'_, T> {
     type Value = T::Value;
 
@@ -216,9 +224,10 @@ impl<'de, T: Visitor<'de>> Visitor<'de> for Guarded<'_, T> {
         make_room(bytes.len()).and_then(|()| self.inner.visit_borrowed_bytes(bytes))
     }
 
-    #[inline]
-    fn visit_none<E: Error>(self) -> Result<T::Value, E> {
-        self.inner.visit_none()
+    scalars! {
+        visit_none(), visit_unit(), visit_bool(value: bool), visit_f32(value: f32), visit_f64(value: f64),
+        visit_i8(value: i8), visit_i16(value: i16), visit_i32(value: i32), visit_i64(value: i64),
+        visit_u8(value: u8), visit_u16(value: u16), visit_u32(value: u32), visit_u64(value: u64)
     }
 
     #[inline]

@@ -10,7 +10,6 @@ use serde::Serialize;
 
 use super::registry::Entry;
 use super::stats::Tally;
-use crate::codec;
 use crate::reactor::Reactor;
 use crate::reactor::state::{Served, Verdict};
 use crate::rpc::{APPLICATION_ERROR, OK};
@@ -19,29 +18,29 @@ use crate::rpc::{APPLICATION_ERROR, OK};
 #[inline]
 pub(super) fn encode<R: Serialize, E: Serialize>(
     result: &Result<R, E>,
-    one_way: bool,
+    served: &Served,
     buffer: &mut Payload,
 ) -> Verdict {
     match result {
-        Ok(value) => encode_as(OK, value, one_way, buffer).map(|()| true),
-        Err(error) => encode_error(error, one_way, buffer),
+        Ok(value) => encode_as(OK, value, served, buffer).map(|()| true),
+        Err(error) => encode_error(error, served, buffer),
     }
 }
 
 #[cold]
-fn encode_error(error: &impl Serialize, one_way: bool, buffer: &mut Payload) -> Verdict {
-    as_handler_error(|| encode_as(APPLICATION_ERROR, error, one_way, buffer)).map(|()| false)
+fn encode_error(error: &impl Serialize, served: &Served, buffer: &mut Payload) -> Verdict {
+    as_handler_error(|| encode_as(APPLICATION_ERROR, error, served, buffer)).map(|()| false)
 }
 
 #[inline]
-fn encode_as(tag: u8, value: &impl Serialize, one_way: bool, buffer: &mut Payload) -> Result<()> {
+fn encode_as(tag: u8, value: &impl Serialize, served: &Served, buffer: &mut Payload) -> Result<()> {
     #[cold]
     fn unencodable(error: Error) -> Error {
         error.context("cannot encode the reply").mark_as_run()
     }
     buffer.reset();
     buffer.extend_from_slice(&[tag]);
-    if one_way { Ok(()) } else { codec::encode(value, buffer).map_err(unencodable) }
+    if served.one_way { Ok(()) } else { served.encoding.encode(value, buffer).map_err(unencodable) }
 }
 
 pub(super) fn logged(name: &'static str, error: &Error) {
@@ -73,7 +72,7 @@ impl Answer {
     pub fn send<R: Serialize, E: Serialize>(&mut self, result: Result<Result<R, E>>) {
         if let Some(served) = self.served.take() {
             let mut buffer = Payload::default();
-            let verdict = contain(|| encode(&result?, served.one_way, &mut buffer));
+            let verdict = contain(|| encode(&result?, &served, &mut buffer));
             let time = self.reactor.now() - self.started;
             self.tally.record(time, 1, matches!(verdict, Ok(true)));
             self.tally.learn(time);

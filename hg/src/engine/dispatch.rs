@@ -23,8 +23,8 @@ pub(super) struct Dispatcher {
     /// The core that runs this, with its own copies of the handlers.
     core: usize,
     detacher: Arc<Detacher>,
-    /// The RPC and the sender of the last request, which are mostly those of the next.
-    last: Option<(Arc<Entry>, Arc<Caller>)>,
+    /// The header, the RPC and the sender of the last request, which are mostly those of the next.
+    last: Option<(Header, Arc<Entry>, Arc<Caller>)>,
 }
 
 impl Dispatcher {
@@ -43,11 +43,11 @@ impl Dispatcher {
         let short = |_| Error::new(ErrorKind::Protocol, "protocol error: a request has no header");
         let (header, _) = Header::read_from_prefix(&request.payload).map_err(short)?;
         let entry = self.engine.0.registry(self.core).find(header)?;
-        let caller = self.last.take().map(|(_, caller)| caller).unwrap_or_else(|| {
+        let caller = self.last.take().map(|(.., caller)| caller).unwrap_or_else(|| {
             let info = request.sender.clone().expect("a request to dispatch has a sender");
             Arc::new(Caller { engine: self.engine.clone(), info })
         });
-        Ok(self.last = Some((entry, caller)))
+        Ok(self.last = Some((header, entry, caller)))
     }
 
     /// Serves `requests`, and returns the clock as it was last read.
@@ -57,12 +57,11 @@ impl Dispatcher {
         while let Some(first) = requests.first_mut() {
             let mut taken = 0;
             match &mut self.last {
-                Some((entry, caller))
-                    if first.payload.starts_with(entry.header.as_bytes())
-                        && !entry.is_retired() =>
+                Some((header, entry, caller))
+                    if first.payload.starts_with(header.as_bytes()) && !entry.is_retired() =>
                 {
                     entry.with_handler(|handler, sampler| {
-                        let mut run = Run::new(entry, sampler, caller, &mut slice);
+                        let mut run = Run::new((entry, *header), sampler, caller, &mut slice);
                         if let Err(message) = catch(|| handler(&mut run, requests)) {
                             let request = &mut requests[run.taken.saturating_sub(1)];
                             let _ = catch(|| run.on_panic(request, panicked(&message)));

@@ -9,16 +9,14 @@ use petasos_bulk::receiving_inline;
 use petasos_na::{Error, Payload, Result, catch};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tracing::Span;
 
 use super::answer::{contain, encode, logged, panicked};
 use super::registry::Handler;
 use super::run::Run;
 use super::{Call, Responder};
-use crate::codec;
-use crate::reactor::state::{Detour, Fate, Parent, Request, too_late};
+use crate::reactor::state::{Detour, Fate, Parent, Request, Served, too_late};
 use crate::reactor::{World, context};
-use crate::rpc::Header;
+use crate::trace::Scope;
 
 pub(super) fn asynchronous<A, R, E, F, Fut>(handler: F) -> Handler
 where
@@ -50,7 +48,7 @@ where
     F: Fn(Call, A) -> Result<R, E> + Send + Sync + 'static,
 {
     let start = move |run: &Run<'_>, request: &mut Request| {
-        let (handler, span, call) = (handler.clone(), run.span(), run.call(request));
+        let (handler, scope, call) = (handler.clone(), run.scope(), run.call(request));
         let (name, tally) = (run.entry.name, run.entry.tally.clone());
         let (served, arrived, mut payload) =
             (request.served, request.arrived, std::mem::take(&mut request.payload));
@@ -59,7 +57,7 @@ where
         let estimate = tally.estimate();
         let job = move || {
             let (_hold, _entered, _context) =
-                (hold, span.enter(), context::enter_blocking(&served.call));
+                (hold, scope.enter(), context::enter_blocking(&served.call));
             let started = reactor.now();
             let verdict = contain(|| {
                 call.check()?;
@@ -67,9 +65,9 @@ where
                 if started > served.last_start(arrived, tally.estimate()) {
                     return Err(too_late("a worker", "workers"));
                 }
-                let result = handler(call, arguments(&served.call, &mut payload, codec::decode)?);
+                let result = handler(call, arguments(&served, &mut payload)?);
                 tally.learn(reactor.now() - started);
-                encode(&result, served.one_way, &mut payload)
+                encode(&result, &served, &mut payload)
             });
             tally.record(reactor.now() - dispatched, 1, verdict == Ok(true));
             (verdict.inspect_err(|error| logged(name, error)), payload)
@@ -88,7 +86,7 @@ where
 {
     Box::new(move |run, requests| {
         run.each(requests, |run, request| {
-            match contain(|| arguments(&request.served.call, &mut request.payload, codec::decode)) {
+            match contain(|| arguments(&request.served, &mut request.payload)) {
                 // If it panics, the responder is dropped and answers.
                 Ok(args) => {
                     _ = catch(|| {
@@ -103,17 +101,13 @@ where
 
 /// Decodes a request, and leaves it empty.
 #[inline]
-fn arguments<A>(
-    call: &Parent,
-    request: &mut Payload,
-    decode: impl FnOnce(&[u8]) -> Result<A>,
-) -> Result<A> {
+fn arguments<A: DeserializeOwned>(served: &Served, request: &mut Payload) -> Result<A> {
     #[cold]
     fn undecodable(error: Error) -> Error {
         error.context("the peer cannot decode the arguments")
     }
-    let bytes = request.get(size_of::<Header>()..).unwrap_or_default();
-    let decoded = receiving_inline(call.task(), || decode(bytes));
+    let bytes = request.get(served.arguments_at.into()..).unwrap_or_default();
+    let decoded = receiving_inline(served.call.task(), || served.encoding.decode(bytes));
     request.reset();
     decoded.map_err(undecodable)
 }
@@ -121,11 +115,11 @@ fn arguments<A>(
 /// Polls a handler's future as part of its call.
 fn step<F: Future>(
     call: &Parent,
-    span: &Span,
+    scope: &Scope,
     future: Pin<&mut F>,
     context: &mut Context<'_>,
 ) -> Poll<Result<F::Output>> {
-    let (_entered, _context) = (span.enter(), context::enter_async(call));
+    let (_entered, _context) = (scope.enter(), context::enter_async(call));
     match contain(|| Ok(future.poll(context))) {
         Ok(poll) => poll.map(Ok),
         Err(error) => Poll::Ready(Err(error)),
@@ -148,14 +142,14 @@ fn run_in_place<A, R, E, F, Fut>(
     Fut: Future<Output = Result<R, E>> + Send + 'static,
 {
     let caught = catch(|| {
-        match arguments(&request.served.call, &mut request.payload, |bytes| codec::decode(bytes)) {
+        match arguments(&request.served, &mut request.payload) {
             Ok(args) => slot.set(Some(handler.clone()(run.call(request), args))),
             Err(error) => return request.fail(error),
         }
         let poll = poll_slot(slot, &mut Context::from_waker(Waker::noop()));
         let Poll::Ready(result) = poll else { return go_on_as_task(run, request, slot) };
         slot.set(None);
-        let verdict = encode(&result, request.served.one_way, &mut request.payload);
+        let verdict = encode(&result, &request.served, &mut request.payload);
         drop(result);
         request.answer(verdict);
     });
@@ -173,13 +167,13 @@ fn go_on_as_task<R: Serialize, E: Serialize>(
     request: &mut Request,
     slot: &mut Pin<Box<Option<impl Future<Output = Result<R, E>> + Send + 'static>>>,
 ) {
-    let (mut answer, call, span) = (run.defer(request), request.served.call, run.span());
+    let (mut answer, call, scope) = (run.defer(request), request.served.call, run.scope());
     let mut slot = std::mem::replace(slot, Box::pin(None));
     let mut future = poll_fn(move |context| poll_slot(&mut slot, context));
     let (seat, name) = (run.engine().0.clone(), run.entry.name);
     let task = poll_fn(move |context| {
         let began = seat.anchor.coarse_time();
-        let poll = step(&call, &span, Pin::new(&mut future), context);
+        let poll = step(&call, &scope, Pin::new(&mut future), context);
         seat.check_blocked(name, began, seat.anchor.coarse_time());
         poll.map(|result| answer.send(result))
     });
@@ -207,16 +201,16 @@ where
     F: FnOnce(Call, A) -> Fut + Send,
     Fut: Future<Output = Result<R, E>> + Send,
 {
-    let (span, call, parent) = (run.span(), run.call(request), request.served.call);
+    let (scope, call, served) = (run.scope(), run.call(request), request.served);
     let (mut answer, mut payload) = (run.defer(request), std::mem::take(&mut request.payload));
     async move {
         let mut future = pin!(async move {
             call.check()?;
-            let future = handler(call, arguments(&parent, &mut payload, codec::decode)?);
+            let future = handler(call, arguments(&served, &mut payload)?);
             Ok(future.await)
         });
         poll_fn(|context| {
-            step(&parent, &span, future.as_mut(), context)
+            step(&served.call, &scope, future.as_mut(), context)
                 .map(|result| answer.send(result.flatten()))
         })
         .await;

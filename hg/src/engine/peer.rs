@@ -4,19 +4,20 @@ use std::sync::{Arc, OnceLock};
 
 use petasos_bulk::Offers;
 use petasos_na::provider::{ErrorExt, Role};
-use petasos_na::{Addr, Error, ErrorKind, Payload, Result, as_handler_error};
+use petasos_na::{Addr, Error, ErrorKind, Result, as_handler_error};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use zerocopy::IntoBytes;
 
-use crate::codec;
+use crate::codec::Encoding;
+use crate::envelope::Envelope;
 use crate::error::CallError;
 use crate::memory::Route;
-use crate::operation::{Operation, Work, failure, nothing};
+use crate::operation::{Finish, Operation, Work, failure, nothing};
 use crate::reactor::state::{Outcome, Outgoing, Reply, Target};
 use crate::reactor::{Anchor, Anchors, Reactor, context};
 use crate::rpc::{APPLICATION_ERROR, OK, Rpc};
 use crate::session::PeerInfo;
+use crate::trace::TraceContext;
 
 /// Another engine. It is cheap to clone, and all clones share one link for each core that uses them.
 ///
@@ -114,7 +115,11 @@ impl Peer {
         E: DeserializeOwned,
     {
         let (anchor, target) = self.way();
-        Operation::new(anchor, Self::request(target, rpc, args, false), decode_reply)
+        let finish: Finish<R, CallError<E>> = match rpc.encoding() {
+            Encoding::Positional => |it, on| decode_reply(Encoding::Positional, it, on),
+            Encoding::Named => |it, on| decode_reply(Encoding::Named, it, on),
+        };
+        Operation::new(anchor, Self::request(target, rpc, args, false), finish)
     }
 
     /// Calls `rpc` one way: the operation ends once the request has left, and nothing tells whether
@@ -142,9 +147,13 @@ impl Peer {
         args: &A,
         one_way: bool,
     ) -> Work {
-        let (name, mut payload) = (rpc.name(), Payload::from_slice(rpc.header().as_bytes()));
-        match Offers::collect(|| codec::encode(args, &mut payload)) {
-            (Ok(()), offers) => Work::Call(Outgoing { target, name, one_way, payload, offers }),
+        let envelope = Envelope { encoding: rpc.encoding(), trace: TraceContext::current() };
+        let (name, enveloped, mut payload) =
+            (rpc.name(), envelope.is_needed(), envelope.begin(rpc.header()));
+        match Offers::collect(|| rpc.encoding().encode(args, &mut payload)) {
+            (Ok(()), offers) => {
+                Work::Call(Outgoing { target, name, one_way, enveloped, payload, offers })
+            }
             (Err(error), _) => Work::Failed(unencodable(name, error)),
         }
     }
@@ -161,16 +170,18 @@ fn unencodable(name: &str, error: Error) -> Error {
     error.context(what).with_fate(false)
 }
 
+#[inline]
 fn decode_reply<R: DeserializeOwned, E: DeserializeOwned>(
+    encoding: Encoding,
     mut outcome: Outcome,
     reactor: &Reactor,
 ) -> Result<R, CallError<E>> {
     let Outcome::Reply(reply) = &mut outcome else { return Err(failure(outcome).into()) };
     let decoded = match reply.bytes.split_first() {
         Some((&OK, bytes)) => {
-            codec::decode(bytes).map_err(|cause| undecodable(reply, cause, reactor).into())
+            encoding.decode(bytes).map_err(|cause| undecodable(reply, cause, reactor).into())
         }
-        _ => Err(decode_error(reply, reactor)),
+        _ => Err(decode_error(encoding, reply, reactor)),
     };
     // That is all that there is to drop.
     reply.bytes.reset();
@@ -179,9 +190,13 @@ fn decode_reply<R: DeserializeOwned, E: DeserializeOwned>(
 }
 
 #[cold]
-fn decode_error<E: DeserializeOwned>(reply: &Reply, reactor: &Reactor) -> CallError<E> {
+fn decode_error<E: DeserializeOwned>(
+    encoding: Encoding,
+    reply: &Reply,
+    reactor: &Reactor,
+) -> CallError<E> {
     let decoded = match reply.bytes.split_first() {
-        Some((&APPLICATION_ERROR, bytes)) => as_handler_error(|| codec::decode(bytes)),
+        Some((&APPLICATION_ERROR, bytes)) => as_handler_error(|| encoding.decode(bytes)),
         _ => Err(Error::new(ErrorKind::Encoding, "it is neither a result nor an error")),
     };
     decoded.map_or_else(|cause| undecodable(reply, cause, reactor).into(), CallError::App)

@@ -105,6 +105,7 @@ impl Registry {
 
     /// The handler for a request, or the error for its caller.
     pub fn find(&self, header: Header) -> Result<Arc<Entry>> {
+        let header = if self.with_id(header).next().is_some() { header } else { header.flipped() };
         self.0.get(&header).cloned().ok_or_else(|| {
             let Header { service, version, .. } = header;
             let versions = self.with_id(header).filter(|entry| entry.header.service == service);

@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use petasos_na::provider::Time;
 use petasos_na::{Error, log};
-use tracing::span::EnteredSpan;
-use tracing::{Level, Span};
+use tracing::Level;
 use zerocopy::IntoBytes;
 
 use super::answer::{Answer, logged};
@@ -14,8 +13,11 @@ use super::call::Caller;
 use super::registry::Entry;
 use super::stats::Sampler;
 use super::{Call, EngineHandle};
+use crate::envelope::Envelope;
 use crate::reactor::context;
 use crate::reactor::state::{Detour, Fate, Request, too_late};
+use crate::rpc::Header;
+use crate::trace::{Entered, Scope};
 
 /// A call with fewer nanoseconds than this to spare is checked against the clock itself.
 const NEAR: u64 = 1_000_000_000;
@@ -58,14 +60,16 @@ impl Slice {
 
 pub(super) struct Run<'a> {
     pub entry: &'a Entry,
+    /// What its requests begin with: the entry's header, or that flipped.
+    header: Header,
     sampler: &'a mut Sampler,
     caller: &'a mut Arc<Caller>,
     slice: &'a mut Slice,
-    /// A call whose deadline is later than this needs no look at the clock, and no span.
+    /// A call whose deadline is later than this needs no look at the clock, no envelope and no span.
     horizon: Time,
-    /// Whether the call that is being started did; its span; and when it began, if it is timed.
+    /// Whether the call that is being started did; its scope; and when it began, if it is timed.
     watched: bool,
-    span: Option<Box<EnteredSpan>>,
+    scope: Option<Box<Entered>>,
     started: Option<Time>,
     /// How many requests it has taken up.
     pub taken: usize,
@@ -76,19 +80,20 @@ pub(super) struct Run<'a> {
 impl<'a> Run<'a> {
     #[inline]
     pub fn new(
-        entry: &'a Entry,
+        (entry, header): (&'a Entry, Header),
         sampler: &'a mut Sampler,
         caller: &'a mut Arc<Caller>,
         slice: &'a mut Slice,
     ) -> Self {
         Self {
-            horizon: horizon(entry, slice),
+            horizon: horizon(entry, header, slice),
             entry,
+            header,
             sampler,
             caller,
             slice,
             watched: false,
-            span: None,
+            scope: None,
             started: None,
             taken: 0,
             timed: 0,
@@ -98,7 +103,7 @@ impl<'a> Run<'a> {
     /// Has `start` set the fate of each request at the front that is for this handler, and may start.
     #[inline]
     pub fn each(&mut self, requests: &mut [Request], mut start: impl FnMut(&Self, &mut Request)) {
-        let header = self.entry.header;
+        let header = self.header;
         for request in requests {
             if !request.payload.starts_with(header.as_bytes()) {
                 return;
@@ -142,11 +147,17 @@ impl<'a> Run<'a> {
             request.fail(too_late("its turn", "limits.max_calls"));
             return false;
         }
-        if log::is_wanted(Level::DEBUG) {
-            self.span = Some(Box::new(
-                tracing::debug_span!("call", rpc = self.entry.name, peer = %self.caller.info)
-                    .entered(),
-            ));
+        let mut trace = None;
+        if self.header != self.entry.header {
+            let read = Envelope::read(&request.payload).map_err(|error| request.fail(error));
+            let Ok((envelope, arguments_at)) = read else { return false };
+            (request.served.encoding, request.served.arguments_at) =
+                (envelope.encoding, arguments_at);
+            trace = envelope.trace;
+        }
+        if trace.is_some() || log::is_wanted(Level::DEBUG) {
+            self.scope =
+                Some(Box::new(Scope::of_call(self.entry.name, &self.caller.info, trace).enter()));
         }
         (self.watched, self.started) = (true, timed.then_some(self.slice.now));
         true
@@ -156,7 +167,7 @@ impl<'a> Run<'a> {
     #[inline(never)]
     fn end(&mut self, request: &mut Request) {
         self.watched = false;
-        let (started, _span) = (self.started.take(), self.span.take());
+        let (started, _scope) = (self.started.take(), self.scope.take());
         let reactor = &self.caller.engine.0.anchor;
         let time = started.map(|started| {
             self.slice.advance(reactor.now(), self.entry, &self.caller.engine);
@@ -164,7 +175,7 @@ impl<'a> Run<'a> {
             self.slice.now - started
         });
         self.slice.spend(time.unwrap_or_default() * self.sampler.weight());
-        self.horizon = horizon(self.entry, self.slice);
+        self.horizon = horizon(self.entry, self.header, self.slice);
         match (request.fate, request.detour.as_deref()) {
             (_, Some(Detour::Failure(error))) => logged(self.entry.name, error),
             (Fate::Succeeded | Fate::Erred, _) => {}
@@ -201,9 +212,9 @@ impl<'a> Run<'a> {
         Call::new(self.caller.clone(), request.served.call)
     }
 
-    /// The span of the call that is being started.
-    pub fn span(&self) -> Span {
-        self.span.as_ref().map_or_else(Span::none, |span| Span::clone(span))
+    /// The scope of the call that is being started.
+    pub fn scope(&self) -> Scope {
+        self.scope.as_ref().map_or(Scope::NONE, |entered| entered.scope())
     }
 
     /// Takes on the duty to answer later.
@@ -216,7 +227,7 @@ impl<'a> Run<'a> {
 }
 
 #[inline]
-fn horizon(entry: &Entry, slice: &Slice) -> Time {
-    let watched = slice.is_over() || log::is_wanted(Level::DEBUG);
+fn horizon(entry: &Entry, header: Header, slice: &Slice) -> Time {
+    let watched = slice.is_over() || header.id != entry.header.id || log::is_wanted(Level::DEBUG);
     if watched { Time::NEVER } else { slice.now.plus_nanos(NEAR + entry.tally.estimated_nanos()) }
 }

@@ -5,6 +5,7 @@ use std::num::NonZeroU32;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::state::{Parent, Terms};
+use crate::trace::Untraced;
 
 /// How many operations in a row may end without a round. A loop over them must let the rounds go on.
 const EAGER: u8 = 64;
@@ -96,10 +97,13 @@ pub(crate) fn enter_blocking(call: &Parent) -> Restore {
     enter(Some(*call), Role { worker_of: Some(call.reactor), ..role() })
 }
 
-/// Enters the user code that a reactor's loop runs, as part of no call.
+/// Enters the user code that a reactor's loop runs, as part of no call and no trace.
 #[inline]
-pub(super) fn enter_loop(reactor: NonZeroU32) -> Restore {
-    enter(None, Role { must_not_block: true, driving: Some(reactor), worker_of: None })
+pub(super) fn enter_loop(reactor: NonZeroU32) -> (Restore, Untraced) {
+    (
+        enter(None, Role { must_not_block: true, driving: Some(reactor), worker_of: None }),
+        Untraced::enter(),
+    )
 }
 
 /// Enters a poll of a future, after which this thread will drive `reactor`.

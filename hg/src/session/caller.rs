@@ -20,6 +20,7 @@ use super::context::{Context, Event};
 use super::frames::{self, MAX_DEPTH, RequestHead, SHORT, weight};
 use super::message::{Incoming, Outgoing};
 use super::outbox::{Outbox, Wire};
+use crate::envelope::Envelope;
 use crate::limits::too_large;
 
 const MAX_SLOTS: usize = 1 << u16::BITS;
@@ -31,6 +32,7 @@ pub(crate) struct Outbound {
     /// With `None`, the handler gets the default timeout from when the request leaves.
     pub deadline: Option<Time>,
     pub one_way: bool,
+    pub enveloped: bool,
     pub depth: u8,
 }
 
@@ -73,6 +75,8 @@ pub(super) struct Caller {
     /// One bit for each depth whose reserve is in use.
     reserved: u128,
     nesting: Nesting,
+    /// Whether the peer reads envelopes.
+    pub envelopes: bool,
     /// The peer's limit on a message, and on the weight of all.
     max_message: usize,
     weight: usize,
@@ -183,9 +187,18 @@ impl Caller {
             cx.events.extend(left.filter(|slot| slot.one_way).map(|slot| Event::Left(slot.id)));
             return sent;
         }
-        let Some((call, payload)) = self.next_to_send().and_then(|id| self.dequeue(id)) else {
+        let Some((mut call, mut payload)) = self.next_to_send().and_then(|id| self.dequeue(id))
+        else {
             return 0;
         };
+        if call.enveloped && !self.envelopes {
+            call.enveloped = false;
+            match Envelope::remove(&mut payload) {
+                Ok(()) => self.enqueue(call, payload),
+                Err(refusal) => cx.events.push_back(Event::Failed(call.id, refusal, false)),
+            }
+            return size_of::<RequestHead>();
+        }
         let len = payload.len();
         let from_reserve = self.nesting == Nesting::Reserve && !self.has_credit(len);
         let refusal = if len > self.max_message {

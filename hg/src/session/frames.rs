@@ -31,7 +31,9 @@ pub mod features {
     pub const NESTING: u64 = 1;
     /// A fragment of a transfer may be a list of ranges.
     pub const RANGE_LISTS: u64 = 2;
-    pub const ALL: u64 = NESTING | RANGE_LISTS;
+    /// A request may have an envelope, which names its encoding and its trace.
+    pub const ENVELOPES: u64 = 8;
+    pub const ALL: u64 = NESTING | RANGE_LISTS | ENVELOPES;
 }
 
 /// The depth of a call that is nested this deeply, or more. One that no handler made has depth 0.

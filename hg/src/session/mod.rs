@@ -108,6 +108,7 @@ impl Session {
             _ => Nesting::Reserve,
         };
         self.caller.establish(greeting.credits, greeting.max_message, nesting);
+        self.caller.envelopes = greeting.features & features::ENVELOPES != 0;
         self.callee.establish(greeting.max_message, nesting);
         let lists = greeting.features & features::RANGE_LISTS != 0;
         self.transfers.establish(Path { lists, incarnation: greeting.incarnation, ..path });
@@ -225,8 +226,8 @@ impl Session {
 
     /// Whether a call of `len` bytes can leave whole, now.
     #[inline]
-    pub fn can_call_at_once(&self, len: usize) -> bool {
-        self.caller.can_send_short(len, &self.outbox)
+    pub fn can_call_at_once(&self, len: usize, enveloped: bool) -> bool {
+        self.caller.can_send_short(len, &self.outbox) && (!enveloped || self.caller.envelopes)
     }
 
     /// Sends such a call, and returns its slot. One that is one-way has left by then. Any other ends

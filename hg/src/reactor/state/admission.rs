@@ -121,8 +121,7 @@ impl Admission {
         );
         let call =
             Parent { deadline, serial, reactor: self.reactor, tenant: link.id.slot(), depth };
-        let served =
-            Served { call, one_way, slot, charge, place: Place::None, worker: Place::None };
+        let served = Served { call, one_way, slot, charge, ..Served::NONE };
         let in_quota = self.requests.len() < self.quota;
         self.serving += 1;
         let request = self.requests.push(served, now, sender);

@@ -57,6 +57,8 @@ pub(crate) struct Outgoing {
     pub target: Target,
     pub name: &'static str,
     pub one_way: bool,
+    /// Whether its payload has an envelope.
+    pub enveloped: bool,
     pub payload: Payload,
     pub offers: Offers,
 }
@@ -148,7 +150,7 @@ impl<'a> Post<'a> {
     /// Sends a request. It yields the reply; or nothing, once a one-way request has left.
     #[inline(never)]
     pub fn call(self, call: &mut Outgoing) -> OperationId {
-        let Outgoing { target, name, one_way, ref mut payload, .. } = *call;
+        let Outgoing { target, name, one_way, enveloped, ref mut payload, .. } = *call;
         self.state.parts.counters.calls_started += 1;
         if !self.may_start() {
             return self.refuse_call(name, one_way, too_many_for_peer);
@@ -173,9 +175,10 @@ impl<'a> Post<'a> {
             id,
             deadline: (manner != Manner::Patient).then_some(self.deadline),
             one_way,
+            enveloped,
             depth,
         };
-        if link.session.can_call_at_once(payload.len()) {
+        if link.session.can_call_at_once(payload.len(), enveloped) {
             let wire: &mut dyn Wire = &mut endpoints.outlet(link.connection, cx.now);
             operation.slot = Some(link.session.call_at_once(&call, payload, wire, cx));
             cx.events.extend(one_way.then_some(Event::Left(id)));
@@ -356,7 +359,7 @@ pub(crate) fn call_at_once(
     terms: &Terms,
     call: &Outgoing,
 ) -> Option<OperationId> {
-    let Outgoing { target, name, one_way, payload: ref bytes, ref offers } = *call;
+    let Outgoing { target, name, one_way, enveloped, payload: ref bytes, ref offers } = *call;
     let State { parts: Parts { links, operations, cx, clock, counters, .. }, endpoints, .. } =
         state;
     if let Terms { timeout, parent: None, loose_depth: 0 } = *terms
@@ -367,12 +370,12 @@ pub(crate) fn call_at_once(
         && state.life.is_working()
         && operations.len() < cx.limits.max_pending
         && let Some(link) = links.current(target).and_then(|id| links.table.get_mut(id))
-        && link.session.can_call_at_once(bytes.len())
+        && link.session.can_call_at_once(bytes.len(), enveloped)
     {
         counters.calls_started += 1;
         let (id, operation) =
             operations.add(deadline, 0, 0, || calling(Manner::TwoWay, name, link.id));
-        let call = Outbound { id, deadline: Some(deadline), one_way: false, depth: 0 };
+        let call = Outbound { id, deadline: Some(deadline), one_way: false, enveloped, depth: 0 };
         operation.slot = Some(link.session.call_at_once(
             &call,
             bytes,

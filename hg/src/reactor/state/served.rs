@@ -8,6 +8,9 @@ use petasos_bulk::shares::Tenant;
 use petasos_na::provider::Time;
 use petasos_na::{Payload, Result};
 
+use crate::codec::Encoding;
+use crate::rpc::Header;
+
 /// A call that has waited is refused at least this long before its deadline, so that its caller hears.
 const NOTICE: Duration = Duration::from_millis(10);
 
@@ -38,6 +41,9 @@ impl Parent {
 pub(crate) struct Served {
     pub call: Parent,
     pub one_way: bool,
+    /// These two are those of a plain request, until its envelope has been read.
+    pub encoding: Encoding,
+    pub arguments_at: u8,
     pub(super) slot: u16,
     pub(super) charge: u32,
     /// What it holds of `limits.max_calls`, and of the workers.
@@ -70,6 +76,8 @@ impl Served {
             depth: 0,
         },
         one_way: false,
+        encoding: Encoding::Positional,
+        arguments_at: size_of::<Header>() as u8,
         slot: 0,
         charge: 0,
         place: Place::None,

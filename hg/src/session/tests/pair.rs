@@ -97,8 +97,8 @@ impl End {
 
     fn start(&mut self, len: usize, depth: u8, one_way: bool) -> OperationId {
         let id = self.calls.insert(State::Queued);
-        let call = Outbound { id, deadline: None, one_way, depth };
-        if self.session.can_call_at_once(len) {
+        let call = Outbound { id, deadline: None, one_way, enveloped: false, depth };
+        if self.session.can_call_at_once(len, false) {
             let slot = self.session.call_at_once(&call, &message(len), &mut self.wire, &self.cx);
             self.update(id, if one_way { State::Left } else { State::Sent(slot) });
         } else {
