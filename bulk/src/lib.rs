@@ -23,4 +23,4 @@ pub use crate::ids::{LinkId, OperationId};
 pub use crate::inline::{Inline, Offers, Task, carrying_inline, receiving_inline};
 pub use crate::key::Key;
 pub use crate::plan::Method;
-pub use crate::pool::{Claim, Host, Need, PoolBuf, Stock};
+pub use crate::pool::{Claim, Host, Need, PoolBuf, Stock, WeakStock};

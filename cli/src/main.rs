@@ -1,6 +1,7 @@
 //! The `petasos` program. It uses only the library's public API.
 #![forbid(unsafe_code)]
 
+mod call;
 mod demo;
 mod doctor;
 mod info;
@@ -13,6 +14,7 @@ mod ping;
 mod serve;
 mod service;
 mod settings;
+mod status;
 
 use std::process::ExitCode;
 
@@ -26,8 +28,12 @@ enum Command {
     Demo(demo::Args),
     /// Serve the built-in echo, pull, push and atomic RPCs
     Serve(serve::Args),
-    /// Make round trips to a server
+    /// Make round trips to any server
     Ping(ping::Args),
+    /// Show what any server is doing: its RPCs, queues, pools, peers and oldest calls
+    Status(status::Args),
+    /// Call any handler with JSON, and print its reply as JSON
+    Call(call::Args),
     /// Measure calls, transfers or atomics against a server
     Perf(perf::Args),
     /// List the transports, and which of them work on this host
@@ -45,6 +51,8 @@ fn main() -> ExitCode {
         Command::Demo(args) => demo::run(args),
         Command::Serve(args) => serve::run(args),
         Command::Ping(args) => ping::run(args),
+        Command::Status(args) => status::run(args),
+        Command::Call(args) => call::run(args),
         Command::Perf(args) => perf::run(args),
         Command::Info => info::run(),
         Command::Doctor(args) => doctor::run(args),

@@ -39,7 +39,8 @@ pub fn complain(text: impl Display) {
     let _ = io::stderr().write_all(format!("petasos: {}\n", harmless(text)).as_bytes());
 }
 
-fn harmless(text: impl Display) -> String {
+/// Text from elsewhere, with nothing in it that could.
+pub fn harmless(text: impl Display) -> String {
     let mut safe = String::new();
     for character in text.to_string().chars() {
         match character {

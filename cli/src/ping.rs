@@ -3,12 +3,9 @@
 use std::time::{Duration, Instant};
 
 use clap::value_parser;
-use petasos::Bytes;
 
 use crate::options::ClientOptions;
 use crate::output::{self, Outcome};
-use crate::pattern::compare;
-use crate::service::ECHO;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,18 +20,16 @@ pub struct Args {
 
 pub fn run(args: Args) -> Outcome {
     let client = args.client.client(&args.target)?;
-    let round_trip = |number: u64| {
-        let (payload, start) = (Bytes::from(&number.to_le_bytes()), Instant::now());
-        let reply = client.server.call(ECHO, &payload).wait()?;
-        let time = start.elapsed();
-        compare(0, &reply, &payload).map(|()| time)
+    let round_trip = || {
+        let start = Instant::now();
+        client.server.ping().wait().map(|()| start.elapsed())
     };
-    let connecting = round_trip(0)?;
+    let connecting = round_trip()?;
     let peer = client.server.info().map_or("the server".into(), |info| info.to_string());
     output::line(format!("connected to {peer} in {}", micros(connecting)))?;
     let (mut least, mut most, mut total) = (Duration::MAX, Duration::ZERO, Duration::ZERO);
     for number in 1..=args.count {
-        let time = round_trip(number)?;
+        let time = round_trip()?;
         (least, most, total) = (least.min(time), most.max(time), total + time);
         output::line(format!("reply {number}: {}", micros(time)))?;
     }

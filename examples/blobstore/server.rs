@@ -6,6 +6,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
+use petasos::metrics::Exporter;
+use petasos::status::Audience;
 use petasos::{
     Builder, Call, Chunk, Engine, EngineHandle, Error, Peer, Pool, RemoteRead, RemoteWrite, Result,
     addr_file,
@@ -39,11 +41,15 @@ pub struct Options {
     /// How many cores serve the clients' links.
     #[arg(long, value_name = "N", default_value = "1")]
     cores: usize,
+    /// Serves Prometheus metrics at /metrics there, and says where on standard error.
+    #[arg(long, value_name = "HOST:PORT")]
+    metrics: Option<String>,
 }
 
-pub fn serve(Options { dir, addr, addr_file, replica, cores }: Options) -> Result<()> {
+pub fn serve(Options { dir, addr, addr_file, replica, cores, metrics }: Options) -> Result<()> {
     let builder = Engine::builder().cores(cores).configure(|config| {
         config.workers = WORKERS;
+        config.status_audience = Some(Audience::Loopback);
         // Any daemon may be a replica, which connects to the client that a handle names.
         config.bulk.follow_handles = true;
     });
@@ -53,6 +59,10 @@ pub fn serve(Options { dir, addr, addr_file, replica, cores }: Options) -> Resul
     let builder = addr.into_iter().fold(builder, Builder::listen);
     let engine = builder.build_with(|engine| register(engine, folder, replica))?;
     engine.shutdown_on_signals(GRACE)?;
+    let exporter = metrics.map(|at| Exporter::start(&engine, &at)).transpose()?;
+    if let Some(exporter) = &exporter {
+        writeln!(io::stderr(), "blobstore: metrics are at http://{}/metrics", exporter.addr())?;
+    }
 
     addr_file.map(|path| addr_file::write(path, engine.addr())).transpose()?;
     writeln!(io::stdout(), "{}", engine.addr())?;

@@ -333,3 +333,22 @@ fn get_returns_one_version_of_a_blob_that_is_replaced_meanwhile() {
         assert!(site.holds("out", &old));
     });
 }
+
+#[test]
+fn daemon_can_be_inspected_from_its_own_host() {
+    on_each_transport(|site| {
+        let (mut daemon, addr) = site.serve("blobs", &["--metrics", "127.0.0.1:0"]);
+        let said = BufReader::new(daemon.0.stderr.take().unwrap()).lines().next().unwrap().unwrap();
+        site.put(&addr, "a", b"abc").unwrap();
+
+        let client = Engine::new().unwrap();
+        let list = Rpc::<(), Vec<(String, u64)>>::new("blobstore.list").named();
+        assert_eq!(client.peer(&addr).unwrap().call(list, &()).wait(), Ok(vec![("a".into(), 3)]));
+
+        let at = said.split_once("http://").unwrap().1.trim_end_matches("/metrics");
+        let (mut stream, mut page) = (std::net::TcpStream::connect(at).unwrap(), String::new());
+        std::io::Write::write_all(&mut stream, b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+        stream.read_to_string(&mut page).unwrap();
+        assert!(page.contains(r#"rpc_calls_total{rpc="blobstore.put",service="0",version="1"} 1"#));
+    });
+}

@@ -9,6 +9,7 @@ use petasos_providers::TransportConfig;
 use serde::{Deserialize, Serialize};
 
 use crate::limits::Limits;
+use crate::status::Audience;
 
 /// The settings of an engine, to be read from a file by serde or changed in code.
 ///
@@ -34,6 +35,8 @@ pub struct Config {
     /// A file with a secret of 16 to 4096 bytes that every peer must prove that it knows. White
     /// space around it is ignored.
     pub secret_file: Option<PathBuf>,
+    /// Who may see the other clients in the engine's [status](crate::status). Without one, its owner.
+    pub status_audience: Option<Audience>,
     /// Timeouts and bounds.
     pub limits: Limits,
     /// Bulk transfer.
@@ -51,6 +54,7 @@ impl Default for Config {
             cpus: Vec::new(),
             workers: 8,
             secret_file: None,
+            status_audience: None,
             limits: Limits::default(),
             bulk: BulkConfig::default(),
             transports: TransportConfig::default(),

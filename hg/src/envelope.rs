@@ -62,7 +62,7 @@ impl Envelope {
         let (envelope, arguments_at) = Self::read(request)?;
         if envelope.encoding != Encoding::Positional {
             let text =
-                "the peer runs a release of Petasos that has no named-field encoding; upgrade it";
+                "the peer runs a release of Petasos that has no named fields or status; upgrade it";
             return Err(Error::new(ErrorKind::VersionMismatch, text));
         }
         let request = request.as_vec();

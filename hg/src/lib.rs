@@ -31,6 +31,7 @@
 //! | call | [`EngineHandle::peer`], [`Peer::call`], [`Operation`], [`CallError`] |
 //! | offer memory | [`EngineHandle::expose_read`], [`EngineHandle::expose_write`] |
 //! | move a peer's memory | [`Call::pull`], [`Call::push`], [`Call::pull_chunks`], [`Pool`] |
+//! | see what a server does | [`status`], [`EngineHandle::stats`], [`TraceContext`] |
 //! | test with faults | [`Sim`] |
 //!
 //! # Stability
@@ -51,10 +52,13 @@ mod envelope;
 mod error;
 mod limits;
 mod memory;
+#[cfg(feature = "metrics")]
+pub mod metrics;
 mod operation;
 mod reactor;
 mod rpc;
 mod session;
+pub mod status;
 mod trace;
 
 #[cfg(feature = "cuda")]

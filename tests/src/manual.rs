@@ -29,6 +29,8 @@ pages! {
     cluster "docs/cluster.md"
     configuration "docs/configuration.md"
     cores "docs/cores.md"
+    evolution "docs/evolution.md"
     guide "docs/guide.md"
+    insight "docs/insight.md"
     simulation "docs/simulation.md"
 }

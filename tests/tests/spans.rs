@@ -5,7 +5,7 @@ use std::fmt::{Debug, Write};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use petasos::{Call, Rpc};
+use petasos::{Call, Rpc, TraceContext};
 use petasos_tests::rig::{Mode, Rig};
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Metadata, Subscriber};
@@ -81,6 +81,16 @@ fn every_kind_of_handler_runs_in_one_span_that_names_the_rpc_and_the_peer() {
                 client.peer(server.addr()).unwrap().call(rpc, &()).wait().unwrap();
             let expected = format!("call rpc={:?} peer={peer}", rpc.name());
             assert_eq!((entered, SPANS.lock().unwrap().clone()), (vec![1], vec![expected]));
+
+            SPANS.lock().unwrap().clear();
+            let (trace, server) = (TraceContext::random(), client.peer(server.addr()).unwrap());
+            let (entered, _) = trace.in_scope(|| server.call(rpc, &())).wait().unwrap();
+            let (id, root) = (format!("trace_id={:032x}", trace.trace_id()), trace.span_id());
+            let spans = SPANS.lock().unwrap().clone();
+            assert_eq!((entered, &spans[0]), (vec![2], &format!("trace {id} span_id={root:016x}")));
+            assert!(
+                spans[1].contains(&id) && spans[1].ends_with(&format!("parent_id={root:016x}"))
+            );
         }
     }
 }

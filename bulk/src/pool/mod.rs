@@ -7,7 +7,7 @@ mod tests;
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use petasos_na::fork::Birthplace;
 use petasos_na::provider::Arena;
@@ -30,6 +30,22 @@ pub trait Host: Send + Sync {
 /// The buffers of a pool. Clones share them.
 #[derive(Clone)]
 pub struct Stock(Arc<Shared>);
+
+/// A reference to a [`Stock`] that does not keep it.
+#[derive(Clone, Debug)]
+pub struct WeakStock(Weak<Shared>);
+
+impl WeakStock {
+    /// The stock, unless it is gone.
+    pub fn upgrade(&self) -> Option<Stock> {
+        self.0.upgrade().map(Stock)
+    }
+
+    /// Whether it is still there.
+    pub fn is_alive(&self) -> bool {
+        self.0.strong_count() > 0
+    }
+}
 
 struct Shared {
     arena: Arc<Arena>,
@@ -78,6 +94,11 @@ impl Stock {
     fn lock(&self) -> Option<MutexGuard<'_, Contents>> {
         let lock = || self.0.contents.lock().unwrap_or_else(PoisonError::into_inner);
         self.0.birthplace.is_here().then(lock)
+    }
+
+    /// A reference that does not keep it.
+    pub fn downgrade(&self) -> WeakStock {
+        WeakStock(Arc::downgrade(&self.0))
     }
 
     /// Its memory.

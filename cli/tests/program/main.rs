@@ -3,6 +3,7 @@
 mod commands;
 mod hosts;
 mod input;
+mod insight;
 mod lifetime;
 mod perf;
 mod support;

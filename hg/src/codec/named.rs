@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 
 use petasos_na::{Error, ErrorKind, Payload, Result};
 use rmp_serde::{Deserializer, decode, encode};
-use serde::de::{DeserializeOwned, DeserializeSeed, IgnoredAny};
+use serde::de::{DeserializeOwned, DeserializeSeed};
 use serde::{Deserialize, Serialize};
 
 use super::guard::{Budget, Guarded, MAX_DEPTH};
@@ -38,7 +38,8 @@ pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     input.set_max_depth(usize::from(MAX_DEPTH) + 2);
     let value =
         Guarded::new(PhantomData::<T>, &budget).deserialize(&mut input).map_err(undecodable)?;
-    match IgnoredAny::deserialize(&mut input) {
+    // Only at the end of the input can a further value have no first byte.
+    match bool::deserialize(&mut input) {
         Err(decode::Error::InvalidMarkerRead(_)) => Ok(value),
         _ => Err(mismatch("bytes are left over")),
     }

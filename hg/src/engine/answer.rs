@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use super::registry::Entry;
 use super::stats::Tally;
+use super::underway::Listed;
 use crate::reactor::Reactor;
 use crate::reactor::state::{Served, Verdict};
 use crate::rpc::{APPLICATION_ERROR, OK};
@@ -53,12 +54,17 @@ pub(super) struct Answer {
     name: &'static str,
     tally: Arc<Tally>,
     /// `None` once it has answered.
-    served: Option<Served>,
+    served: Option<(Served, Listed)>,
     started: Time,
 }
 
 impl Answer {
-    pub fn new(reactor: Arc<Reactor>, entry: &Entry, served: Served, started: Time) -> Self {
+    pub fn new(
+        reactor: Arc<Reactor>,
+        entry: &Entry,
+        served: (Served, Listed),
+        started: Time,
+    ) -> Self {
         Self {
             reactor,
             name: entry.name,
@@ -70,7 +76,8 @@ impl Answer {
 
     /// Answers with what the handler returned, or with why it returned nothing.
     pub fn send<R: Serialize, E: Serialize>(&mut self, result: Result<Result<R, E>>) {
-        if let Some(served) = self.served.take() {
+        if let Some((served, listed)) = self.served.take() {
+            drop(listed);
             let mut buffer = Payload::default();
             let verdict = contain(|| encode(&result?, &served, &mut buffer));
             let time = self.reactor.now() - self.started;

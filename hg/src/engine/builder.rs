@@ -15,7 +15,7 @@ use petasos_providers::{Table, return_endpoint};
 use super::dispatch::Dispatcher;
 use super::domain::{Detacher, Domain};
 use super::lending::{Lender, Load};
-use super::{Engine, EngineHandle, Sim};
+use super::{Engine, EngineHandle, Sim, insight};
 use crate::config::Config;
 use crate::reactor::state::{MAX_CORES, Service};
 use crate::reactor::{Anchors, Options, Pinning, Reactor};
@@ -162,6 +162,7 @@ impl Builder {
         let domain = Domain::new(Anchors::new(reactors, threaded == 0), self.spawner);
         let mut engine = Engine { handle: EngineHandle(domain.seat(0)), background: Vec::new() };
         attach_services(&domain, threaded)?;
+        insight::serve(&engine)?;
         // No peer reaches the other cores until the first runs.
         engine.start_threads(threaded.max(1)..domain.anchors.len())?;
         prepare(&engine)?;

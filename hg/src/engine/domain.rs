@@ -9,12 +9,14 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use petasos_bulk::WeakStock;
 use petasos_na::provider::Time;
 use petasos_na::{Result, catch, log};
 
 use super::builder::Spawner;
 use super::registry::Registry;
 use super::signals::Watcher;
+use super::underway::Underway;
 use super::{PeerEvent, lock};
 use crate::counters::Counters;
 use crate::reactor::state::closed;
@@ -28,6 +30,7 @@ const BLOCKED: u64 = 100_000_000;
 pub(super) struct Seat {
     pub anchor: Arc<Anchor>,
     pub domain: Arc<Domain>,
+    pub underway: Arc<Underway>,
 }
 
 impl Deref for Seat {
@@ -43,6 +46,8 @@ impl Deref for Seat {
 pub(super) struct Domain {
     pub anchors: Anchors,
     pub spawner: Option<Spawner>,
+    pub built: Time,
+    pub underway: Box<[Arc<Underway>]>,
     /// Each core has its own copy of each handler. They change together, under `attached`.
     registries: Box<[OwnLine<Mutex<Registry>>]>,
     /// `None` once the engine has closed: handlers may hold handles to it, and must be let go.
@@ -62,6 +67,18 @@ struct OwnLine<T>(T);
 pub(super) struct Attached {
     pub observers: Vec<Arc<dyn Fn(PeerEvent) + Send + Sync>>,
     pub signals: Vec<Watcher>,
+    pub pools: Vec<WeakStock>,
+}
+
+impl Attached {
+    /// Those that are gone are forgotten whenever the list would grow.
+    pub fn add_pool(&mut self, pool: WeakStock) {
+        if self.pools.len() == self.pools.capacity() {
+            self.pools.retain(WeakStock::is_alive);
+            self.pools.reserve(self.pools.len());
+        }
+        self.pools.push(pool);
+    }
 }
 
 /// Lets go of what is attached when the last of the reactors, which share it, has closed.
@@ -77,6 +94,8 @@ impl Domain {
     pub fn new(anchors: Anchors, spawner: Option<Spawner>) -> Arc<Self> {
         Arc::new(Self {
             registries: anchors.iter().map(|_| OwnLine::default()).collect(),
+            underway: anchors.iter().map(|_| Underway::new()).collect(),
+            built: anchors[0].now(),
             anchors,
             spawner,
             attached: Mutex::new(Some(Attached::default())),
@@ -87,7 +106,8 @@ impl Domain {
     }
 
     pub fn seat(self: &Arc<Self>, core: usize) -> Arc<Seat> {
-        Arc::new(Seat { anchor: self.anchors[core].clone(), domain: self.clone() })
+        let (anchor, underway) = (self.anchors[core].clone(), self.underway[core].clone());
+        Arc::new(Seat { anchor, domain: self.clone(), underway })
     }
 
     /// Runs `change` under a lock. It must neither run nor drop the program's code.

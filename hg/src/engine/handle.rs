@@ -14,11 +14,12 @@ use serde::de::DeserializeOwned;
 
 use super::domain::Seat;
 use super::registry::{Entry, Handler, Registry};
-use super::{Call, Peer, PeerEvent, Responder, Stats, handlers, signals};
+use super::{Call, Peer, PeerEvent, Responder, Stats, handlers, insight, signals};
 use crate::memory::{ExposedAtomics, ExposedRead, ExposedWrite, Pool, with_exposed};
 use crate::operation::{Operation, Work, nothing};
 use crate::reactor::wait;
 use crate::rpc::Rpc;
+use crate::status::Status;
 
 /// A reference to an [`Engine`](crate::Engine) that does not keep it running. Clone it into handlers
 /// and threads.
@@ -108,6 +109,17 @@ impl EngineHandle {
         Stats { counters: self.0.counters(), rpcs: Registry::stats(&tallies) }
     }
 
+    /// A snapshot of what it is doing, with all that it would show a peer.
+    pub fn status(&self) -> Status {
+        insight::status(self, true)
+    }
+
+    /// The same without its clients.
+    #[cfg(feature = "metrics")]
+    pub(crate) fn status_of_itself(&self) -> Status {
+        insight::status(self, false)
+    }
+
     /// Has SIGINT or SIGTERM begin a [`shutdown`](Self::shutdown) with this grace period, and a
     /// second one end the grace period. Once the engine has closed, they end the process again.
     pub fn shutdown_on_signals(&self, grace: Duration) -> Result<()> {
@@ -194,7 +206,10 @@ impl EngineHandle {
 impl EngineHandle {
     /// Makes a pool of `count` buffers of `size` bytes.
     pub fn pool(&self, count: usize, size: usize) -> Result<Pool> {
-        Pool::new(&self.0.anchors, count, size)
+        let pool = Pool::new(&self.0.anchors, count, size)?;
+        // An engine that has closed has no status to list it in.
+        let _ = self.0.attached(|attached| Ok(attached.add_pool(pool.downgrade())));
+        Ok(pool)
     }
 
     /// Lets whoever gets a handle pull from `buffer`, until it is reclaimed or dropped.

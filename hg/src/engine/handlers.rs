@@ -54,10 +54,10 @@ where
             (request.served, request.arrived, std::mem::take(&mut request.payload));
         let reactor = Arc::clone(&call.engine().0.anchor);
         let (dispatched, hold) = (reactor.now(), reactor.world.as_ref().map(World::hold));
-        let estimate = tally.estimate();
+        let (estimate, listed) = (tally.estimate(), run.list(request));
         let job = move || {
-            let (_hold, _entered, _context) =
-                (hold, scope.enter(), context::enter_blocking(&served.call));
+            let (_held, _entered, _context) =
+                ((hold, listed), scope.enter(), context::enter_blocking(&served.call));
             let started = reactor.now();
             let verdict = contain(|| {
                 call.check()?;

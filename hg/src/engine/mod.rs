@@ -7,6 +7,7 @@ mod dispatch;
 mod domain;
 mod handle;
 mod handlers;
+mod insight;
 mod lending;
 mod peer;
 mod registry;
@@ -14,6 +15,7 @@ mod run;
 mod signals;
 mod sim;
 mod stats;
+mod underway;
 
 use std::ops::{Deref, Range};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

@@ -17,6 +17,7 @@ use crate::reactor::state::{Outcome, Outgoing, Reply, Target};
 use crate::reactor::{Anchor, Anchors, Reactor, context};
 use crate::rpc::{APPLICATION_ERROR, OK, Rpc};
 use crate::session::PeerInfo;
+use crate::status::{PING, STATUS, Status};
 use crate::trace::TraceContext;
 
 /// Another engine. It is cheap to clone, and all clones share one link for each core that uses them.
@@ -131,6 +132,23 @@ impl Peer {
     pub fn notify<A: Serialize, R, E>(&self, rpc: Rpc<A, R, E>, args: &A) -> Operation<()> {
         let (anchor, target) = self.way();
         Operation::new(anchor, Self::request(target, rpc, args, true), nothing)
+    }
+
+    /// Makes a round trip, which any engine of any release answers.
+    pub fn ping(&self) -> Operation<()> {
+        let (anchor, target) = self.way();
+        Operation::new(anchor, Self::request(target, PING, &(), false), |outcome, reactor| {
+            match outcome {
+                // The first release has no handler for it, and says so.
+                Outcome::Failed(error) if error.kind() == ErrorKind::UnknownRpc => Ok(()),
+                other => nothing(other, reactor),
+            }
+        })
+    }
+
+    /// Asks what it is doing. It answers even if all its places for calls are taken.
+    pub fn status(&self) -> Operation<Status, CallError> {
+        self.call(STATUS, &())
     }
 
     /// Who is at the other end, if a link is up now.

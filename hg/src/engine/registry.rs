@@ -12,6 +12,7 @@ use super::run::Run;
 use super::stats::{RpcStats, Sampler, Tally};
 use crate::reactor::state::Request;
 use crate::rpc::Header;
+use crate::status::{PING, STATUS};
 
 /// Starts the calls at the front of the requests, by [`Run::each`].
 pub(super) type Handler = Box<dyn FnMut(&mut Run<'_>, &mut [Request]) + Send>;
@@ -135,8 +136,10 @@ impl Registry {
             .take_while(move |entry| entry.header.id == header.id)
     }
 
+    /// Those of the program's own handlers.
     pub fn tallies(&self) -> Tallies {
-        self.0.values().map(|it| (it.name, it.header, it.tally.clone())).collect()
+        let own = self.0.values().filter(|it| ![PING.name(), STATUS.name()].contains(&it.name));
+        own.map(|it| (it.name, it.header, it.tally.clone())).collect()
     }
 
     /// The statistics of all cores together, from the tallies of each.

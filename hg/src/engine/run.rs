@@ -12,6 +12,7 @@ use super::answer::{Answer, logged};
 use super::call::Caller;
 use super::registry::Entry;
 use super::stats::Sampler;
+use super::underway::Listed;
 use super::{Call, EngineHandle};
 use crate::envelope::Envelope;
 use crate::reactor::context;
@@ -217,12 +218,22 @@ impl<'a> Run<'a> {
         self.scope.as_ref().map_or(Scope::NONE, |entered| entered.scope())
     }
 
+    /// Lists a call that will outlast its dispatch.
+    pub fn list(&self, request: &Request) -> Listed {
+        self.engine().0.underway.list(self.entry.name, &self.caller.info, request)
+    }
+
     /// Takes on the duty to answer later.
     pub fn defer(&self, request: &mut Request) -> Answer {
         let reactor = &self.engine().0.anchor;
         let started = self.started.unwrap_or_else(|| reactor.now());
         request.fate = Fate::Diverted;
-        Answer::new(Arc::clone(&**reactor), self.entry, request.served, started)
+        Answer::new(
+            Arc::clone(&**reactor),
+            self.entry,
+            (request.served, self.list(request)),
+            started,
+        )
     }
 }
 

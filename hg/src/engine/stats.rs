@@ -42,6 +42,36 @@ pub struct RpcStats {
     pub p50: Duration,
     /// The time that 99 in 100 stayed within.
     pub p99: Duration,
+    #[cfg(feature = "metrics")]
+    #[serde(skip)]
+    pub(crate) times: Times,
+}
+
+/// The times of a handler's calls, in steps that can be added to another engine's.
+#[cfg(feature = "metrics")]
+#[derive(Clone, Debug)]
+pub(crate) struct Times {
+    pub count: u64,
+    pub sum: Duration,
+    within: [u64; 13],
+}
+
+#[cfg(feature = "metrics")]
+impl Times {
+    /// From about 1 µs to 17 s, in nanoseconds. Each is where a bucket begins.
+    fn bound(step: usize) -> u64 {
+        1 << (10 + 2 * step)
+    }
+
+    fn new(counts: &[u64; BUCKETS], nanos: u64) -> Self {
+        let within = std::array::from_fn(|step| counts[..bucket(Self::bound(step))].iter().sum());
+        Self { count: counts.iter().sum(), sum: Duration::from_nanos(nanos), within }
+    }
+
+    /// Each bound, with how many calls stayed within it.
+    pub fn steps(&self) -> impl Iterator<Item = (Duration, u64)> {
+        (0..).map(Self::bound).map(Duration::from_nanos).zip(self.within).take(self.within.len())
+    }
 }
 
 /// Each power of two of nanoseconds has 2 to this power buckets.
@@ -188,6 +218,8 @@ impl Tally {
             mean: Duration::from_nanos(self.nanos.load(Relaxed) / weight.max(1)),
             p50: percentile(50),
             p99: percentile(99),
+            #[cfg(feature = "metrics")]
+            times: Times::new(&counts, self.nanos.load(Relaxed)),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use petasos_bulk::{Host, Need, PoolBuf, Stock};
+use petasos_bulk::{Host, Need, PoolBuf, Stock, WeakStock};
 use petasos_na::Result;
 use petasos_na::provider::Arena;
 
@@ -47,6 +47,10 @@ impl Pool {
             anchor.lock()?.state.bulk().0.add_arena(stock.arena().clone());
         }
         Ok(Self { anchors: anchors.clone(), stock })
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakStock {
+        self.stock.downgrade()
     }
 
     /// Takes a buffer, waiting in turn if there is none.

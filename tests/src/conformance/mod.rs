@@ -8,6 +8,7 @@ pub mod calls;
 pub mod deadlines;
 pub mod exposure;
 pub mod handlers;
+pub mod insight;
 pub mod lifecycle;
 pub mod memory_kinds;
 pub mod streams;
@@ -141,6 +142,12 @@ macro_rules! conformance_in {
                 handler_calls_its_own_engine_even_at_the_limit
                 handlers_run_on_the_programs_executor
                 limits_hold_and_a_newcomer_is_served_before_the_backlog
+            }
+            insight {
+                every_kind_of_handler_answers_old_and_new_callers_as_it_was_called
+                handles_travel_with_named_fields
+                trace_goes_down_a_chain_of_calls_and_to_no_other
+                status_shows_what_holds_a_server_up_though_no_place_is_free
             }
             lifecycle {
                 server_sees_peers_come_and_go_and_can_call_them

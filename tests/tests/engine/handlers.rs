@@ -66,3 +66,21 @@ fn handler_that_keeps_its_responders_is_dropped_with_its_engine() {
     drop(pair);
     assert_eq!(watcher.strong_count(), 0);
 }
+
+#[test]
+fn status_lists_blocking_calls_that_run_and_that_wait() {
+    const BLOCK: Rpc<(), ()> = Rpc::new("test.block");
+    let pair = Rig::new("shm://", Mode::Background).pair_with(|config| config.workers = 1);
+    let (release, released) = std::sync::mpsc::channel::<()>();
+    let released = std::sync::Mutex::new(released);
+    pair.server
+        .register_blocking(BLOCK, move |_, ()| Ok(_ = released.lock().unwrap().recv()))
+        .unwrap();
+    let calls = [(); 2].map(|()| pair.peer.call(BLOCK, &()).start());
+    pair.until(|| pair.server.status().queues.waiting_for_worker == 1);
+    let status = pair.server.status();
+    assert_eq!((status.queues.workers_used, status.calls.unwrap().len()), (1, 2));
+    drop(release);
+    calls.into_iter().for_each(|call| call.wait().unwrap());
+    assert_eq!(pair.server.status().calls, Some(vec![]));
+}

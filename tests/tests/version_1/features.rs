@@ -10,9 +10,9 @@ const RPC: Rpc<(), ()> = Rpc::new("a");
 const REQUEST: &str = "0c000000 00e8764817000000 8cec01864cdc63af 0000 0100";
 
 /// A link to a peer that grants one call, and has these `features` after its address.
-fn link(engine: &Engine, features: &str) -> (Wire, Peer) {
+pub fn link(engine: &Engine, features: &str) -> (Wire, Peer) {
     let (mut wire, peer, call) = Wire::from(engine, |peer| peer.call(RPC, &()).start());
-    wire.expect("01 00 0000 'PTSO' 0100 0100 ?8 ?16 ?4 ?2 0000 0300000000000000");
+    wire.expect("01 00 0000 'PTSO' 0100 0100 ?8 ?16 ?4 ?2 0000 ?8");
     wire.send(&format!("{} {features}", HELLO.replace("00100004 0001", "00100004 0100")));
     wire.expect("06 00 0000 ...");
     wire.send("08 00 0000 01000000 00");

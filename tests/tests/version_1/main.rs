@@ -2,6 +2,7 @@
 //!
 //! Released programs depend on these bytes. A change that fails here needs a new version.
 
+mod envelopes;
 mod features;
 mod formats;
 mod link;

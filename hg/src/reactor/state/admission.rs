@@ -12,6 +12,7 @@ use petasos_bulk::shares::{Position, Stalled, Tenant};
 use petasos_na::provider::Time;
 use petasos_na::table::Id;
 use petasos_na::{Error, ErrorKind, Payload, Result};
+use zerocopy::IntoBytes;
 
 use super::cores::Core;
 use super::gate::Gate;
@@ -20,6 +21,7 @@ use super::requests::{Request, Requests};
 use super::served::{Job, Parent, Place, Served};
 use crate::budget::Allowance;
 use crate::session::{Inbound, PeerInfo, cancelled, too_deep};
+use crate::status::{Queues, STATUS};
 
 /// The most requests that one round starts.
 pub(super) const BATCH: usize = 256;
@@ -71,6 +73,14 @@ impl Admission {
     /// How many calls wait or run.
     pub(super) fn serving(&self) -> usize {
         self.serving
+    }
+
+    pub(super) fn add_queues(&self, queues: &mut Queues) {
+        let ([places, for_place], [workers, for_worker]) = (self.calls.load(), self.workers.load());
+        queues.places_used += places;
+        queues.waiting_for_place += for_place;
+        queues.workers_used += workers;
+        queues.waiting_for_worker += for_worker;
     }
 
     #[inline]
@@ -129,12 +139,20 @@ impl Admission {
             Err(error) => request.fail(error),
             Ok(()) if link.session.is_own() => {}
             Ok(()) if in_quota && self.calls.try_enter() => request.served.place = Place::Ordinary,
-            Ok(()) => self.hold_back_last(now, sender),
+            Ok(()) => self.hold_back_last(now, sender, link),
         }
     }
 
+    /// A status is needed most when no place comes free, so a peer's only call needs none for that.
     #[cold]
-    fn hold_back_last(&mut self, now: Time, sender: &Arc<PeerInfo>) {
+    fn hold_back_last(&mut self, now: Time, sender: &Arc<PeerInfo>, link: &Link) {
+        let asks_status =
+            |it: &Request| it.payload.starts_with(STATUS.header().flipped().as_bytes());
+        if link.session.serving() == 1
+            && self.requests.as_mut_slice().last().is_some_and(asks_status)
+        {
+            return;
+        }
         if let Some((served, payload)) = self.requests.pop() {
             self.hold_back(served, (now, payload, sender.clone()));
         }

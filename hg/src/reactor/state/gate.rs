@@ -91,6 +91,11 @@ impl<T> Gate<T> {
         !self.shares.waiting().is_empty()
     }
 
+    /// How many are inside, and how many wait.
+    pub fn load(&self) -> [u64; 2] {
+        [self.shares.taken() + self.reserved.len(), self.shares.waiting().len()].map(|it| it as u64)
+    }
+
     pub fn waiters_of(&self, tenant: Tenant) -> usize {
         self.shares.waiting().range((tenant, 0)..=(tenant, u64::MAX)).count()
     }

@@ -25,6 +25,7 @@ mod tasks;
 mod timers;
 
 use std::num::NonZeroU32;
+use std::sync::Arc;
 
 use petasos_bulk::memory::Memory;
 use petasos_bulk::protocol::{Permission, RegionId, Resources};
@@ -53,7 +54,8 @@ pub(crate) use self::shutdown::Shutdown;
 pub(crate) use self::tasks::{Runnable, Tasks};
 use crate::counters::Counters;
 use crate::limits::Limits;
-use crate::session::{Context, shutting_down};
+use crate::session::{Context, PeerInfo, shutting_down};
+use crate::status::Queues;
 
 /// Reading the clock is half of an empty round, and delays what arrives meanwhile.
 const SPINS_PER_CLOCK: u64 = 16;
@@ -170,6 +172,17 @@ impl State {
             quarantined_bytes: traffic.quarantined_bytes,
             ..self.parts.counters.clone()
         }
+    }
+
+    /// Adds this core's part.
+    pub fn add_queues(&self, queues: &mut Queues) {
+        self.parts.admission.add_queues(queues);
+    }
+
+    /// Each peer, with how many of its calls wait or run.
+    pub fn peers(&self) -> Vec<(Arc<PeerInfo>, usize)> {
+        let links = self.parts.links.table.iter();
+        links.filter_map(|(_, link)| Some((link.peer.clone()?, link.session.serving()))).collect()
     }
 
     pub fn expose(
