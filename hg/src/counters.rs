@@ -58,7 +58,7 @@ counters! {
         links,
         /// Operations of this engine whose result has not been taken or dropped.
         pending,
-        /// Calls from peers that now wait or run.
+        /// Calls from peers that now wait or run, and steps that were offloaded.
         serving,
         /// Buffers now held: exposed, in a transfer, or quarantined.
         regions,

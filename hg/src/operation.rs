@@ -4,7 +4,7 @@ use std::fmt;
 use std::future::{Future, IntoFuture};
 use std::mem::ManuallyDrop;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ use petasos_na::provider::{ErrorExt, Time};
 use petasos_na::{Error, ErrorKind, Result};
 
 use crate::reactor::state::{
-    Outcome, Outgoing, Parent, Post, Started, State, Target, Terms, call_at_once,
+    Outcome, Outgoing, Parent, Post, Started, State, Step, Target, Terms, call_at_once,
 };
 use crate::reactor::{Anchor, Reactor, context, wait};
 
@@ -31,6 +31,8 @@ pub(crate) enum Work {
     Reclaim(Exposure),
     /// With who will hold the buffer, if that is no call.
     Buffer(Stock, Need, Option<u64>),
+    /// The lock only lets an operation be shared between threads.
+    Step(Box<Mutex<Step>>),
     Sleep(Duration),
     UntilCancelled,
     UntilClosed,
@@ -158,6 +160,10 @@ fn post(reactor: &Reactor, terms: &Terms, work: Work) -> Started {
             let eager = context::may_be_eager();
             reactor.with_state(|state| Post::new(state, terms).buffer(&stock, need, holder, eager))
         }
+        Work::Step(step) => {
+            let step = step.into_inner().unwrap_or_else(PoisonError::into_inner);
+            reactor.with_state(|state| Started::Posted(Post::new(state, terms).step(step)))
+        }
         other => post_other(reactor, terms, other).map(Started::Posted),
     };
     started.unwrap_or(Started::Over)
@@ -176,7 +182,9 @@ fn post_other(reactor: &Reactor, terms: &Terms, work: Work) -> Result<OperationI
             Work::UntilClosed => post.until_closed(),
             Work::Atomic(atomic) => post.access(atomic.0.clone(), atomic.1.clone(), None),
             Work::Failed(error) => post.finished(Err(error.clone())),
-            Work::Call(_) | Work::Buffer(..) => unreachable!("these are posted apart"),
+            Work::Call(_) | Work::Buffer(..) | Work::Step(_) => {
+                unreachable!("these are posted apart")
+            }
         }
     })
 }

@@ -25,6 +25,7 @@ pub struct Rpc<A, R, E = Error> {
     name: &'static str,
     header: Header,
     encoding: Encoding,
+    max_calls: Option<usize>,
     types: PhantomData<Types<A, R, E>>,
 }
 
@@ -66,7 +67,7 @@ impl<A, R, E> Rpc<A, R, E> {
     /// The RPC of this name, at version 1, in service 0.
     pub const fn new(name: &'static str) -> Self {
         let header = Header { id: U64::new(fnv1a(name)), service: U16::ZERO, version: U16::new(1) };
-        Self { name, header, encoding: Encoding::Positional, types: PhantomData }
+        Self { name, header, encoding: Encoding::Positional, max_calls: None, types: PhantomData }
     }
 
     /// The same RPC at another version. A server answers only the versions that it has registered,
@@ -104,6 +105,17 @@ impl<A, R, E> Rpc<A, R, E> {
         self
     }
 
+    /// The same RPC, of which a server that registers it runs `count` calls at once. More wait their
+    /// turn, without holding up its other RPCs. It means nothing to a caller.
+    ///
+    /// This is a share, and not a lock: like [`workers`](crate::Config::workers), it is exceeded for
+    /// nested calls that those running may be waiting for, and while stalled clients hold it.
+    #[must_use]
+    pub const fn max_calls(mut self, count: usize) -> Self {
+        self.max_calls = Some(count);
+        self
+    }
+
     /// Its name.
     pub const fn name(&self) -> &'static str {
         self.name
@@ -116,6 +128,10 @@ impl<A, R, E> Rpc<A, R, E> {
 
     pub(crate) const fn header(&self) -> Header {
         self.header
+    }
+
+    pub(crate) const fn limit(&self) -> Option<usize> {
+        self.max_calls
     }
 
     pub(crate) const fn encoding(&self) -> Encoding {

@@ -70,7 +70,7 @@ pub struct Queues {
     pub places_used: u64,
     /// How many there are: `limits.max_calls`.
     pub places: u64,
-    /// Calls that wait for a place.
+    /// Calls that wait for a place, or under their RPC's own limit.
     pub waiting_for_place: u64,
     /// Workers in use.
     pub workers_used: u64,

@@ -139,6 +139,11 @@ pub(crate) struct Scope {
 impl Scope {
     pub const NONE: Self = Self { span: Span::none(), trace: None };
 
+    /// The one that this thread is in.
+    pub fn current() -> Self {
+        Self { span: Span::current(), trace: TraceContext::current() }
+    }
+
     /// For a call that came from `parent`, if it is traced.
     pub fn of_call(rpc: &str, peer: &dyn fmt::Display, parent: Option<TraceContext>) -> Self {
         let Some(parent) = parent else {

@@ -33,4 +33,5 @@ pages! {
     guide "docs/guide.md"
     insight "docs/insight.md"
     simulation "docs/simulation.md"
+    slow_work "docs/slow-work.md"
 }

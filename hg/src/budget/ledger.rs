@@ -61,6 +61,11 @@ impl Budget {
         Arc::new(Self { batch, low, pressure, ledger: Mutex::new(ledger) })
     }
 
+    /// What it shares with the engine's other budgets.
+    pub fn pressure(&self) -> Arc<Pressure> {
+        self.pressure.clone()
+    }
+
     fn ledger(&self) -> MutexGuard<'_, Ledger> {
         self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
     }

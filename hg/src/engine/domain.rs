@@ -11,16 +11,18 @@ use std::time::Duration;
 
 use petasos_bulk::WeakStock;
 use petasos_na::provider::Time;
-use petasos_na::{Result, catch, log};
+use petasos_na::{Error, ErrorKind, Result, catch, log};
 
 use super::builder::Spawner;
-use super::registry::Registry;
+use super::registry::{Entry, Registry};
 use super::signals::Watcher;
 use super::underway::Underway;
 use super::{PeerEvent, lock};
+use crate::budget::Allowance;
 use crate::counters::Counters;
 use crate::reactor::state::closed;
 use crate::reactor::{Anchor, Anchors};
+use crate::rpc::Header;
 
 /// A handler that runs for this many nanoseconds without waiting has blocked its core.
 const BLOCKED: u64 = 100_000_000;
@@ -127,6 +129,34 @@ impl Domain {
     ) -> Result<Vec<R>> {
         let cores = 0..self.registries.len();
         self.attached(|_| cores.map(|core| change(core, &mut self.registry(core))).collect())
+    }
+
+    /// Gives each core its entry for a handler, and its part of the handler's limit on calls at once.
+    pub fn add_handler(&self, entries: &[Arc<Entry>], limit: Option<usize>) -> Result<()> {
+        if limit == Some(0) {
+            let text = format!("the max_calls of \"{}\" must be at least 1", entries[0].name);
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+        let parts = limit.map(|limit| self.anchors[0].commons.share(limit as u64));
+        let mut parts = parts.unwrap_or_default().into_iter();
+        // No call finds the handler until its registry is released, which is after the limit is set.
+        let add = |core: usize, registry: &mut Registry| {
+            registry.insert(&entries[core])?;
+            self.set_limit(core, entries[core].header, parts.next())
+        };
+        self.registries(add).map(drop)
+    }
+
+    pub fn remove_handler(&self, name: &str, header: Header) -> Result<Vec<Arc<Entry>>> {
+        self.registries(|core, registry| {
+            let entry = registry.remove(name, header)?;
+            self.set_limit(core, header, None).map(|()| entry)
+        })
+    }
+
+    /// It only peeks, since nothing else may run under the locks that its callers hold.
+    fn set_limit(&self, core: usize, header: Header, part: Option<Allowance>) -> Result<()> {
+        Ok(self.anchors[core].peek()?.state.limit_rpc(header, part))
     }
 
     /// Lets go of all that is attached, one by one, as a second panic during the first would abort.

@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 
 use super::domain::Seat;
 use super::registry::{Entry, Handler, Registry};
-use super::{Call, Peer, PeerEvent, Responder, Stats, handlers, insight, signals};
+use super::{Call, Peer, PeerEvent, Responder, Stats, handlers, insight, offload, signals};
 use crate::memory::{ExposedAtomics, ExposedRead, ExposedWrite, Pool, with_exposed};
 use crate::operation::{Operation, Work, nothing};
 use crate::reactor::wait;
@@ -87,6 +87,28 @@ impl EngineHandle {
     /// Lets `duration` pass on the engine's clock.
     pub fn sleep(&self, duration: Duration) -> Operation<()> {
         Operation::new(self.0.anchors.local(), Work::Sleep(duration), nothing)
+    }
+
+    /// Runs `step` on one of the engine's [`workers`](crate::Config::workers), where it may block or
+    /// compute for long, and yields what it returns.
+    ///
+    /// ```
+    /// const SIZE: petasos::Rpc<String, u64> = petasos::Rpc::new("file.size");
+    /// # let engine = petasos::Engine::new()?;
+    /// engine.register(SIZE, async |call, path| {
+    ///     let metadata = call.engine().offload(|| std::fs::metadata(path)).await?;
+    ///     Ok(metadata?.len())
+    /// })?;
+    /// # Ok::<(), petasos::Error>(())
+    /// ```
+    ///
+    /// A step whose operation ends before a worker is free never runs. One that has begun is not
+    /// interrupted, and what it returns too late is dropped. A panic fails the operation alone.
+    pub fn offload<T: Send + 'static>(
+        &self,
+        step: impl FnOnce() -> T + Send + 'static,
+    ) -> Operation<T> {
+        offload::offload(self.0.anchors.local(), step)
     }
 
     /// Begins to shut down, and returns at once, so a handler may call it too.
@@ -185,7 +207,7 @@ impl EngineHandle {
 
     /// Stops serving `rpc`. Calls that the engine has already taken up still run.
     pub fn unregister<A, R, E>(&self, rpc: Rpc<A, R, E>) -> Result<()> {
-        let entries = self.0.registries(|_, registry| registry.remove(rpc.name(), rpc.header()))?;
+        let entries = self.0.remove_handler(rpc.name(), rpc.header())?;
         entries.iter().for_each(|entry| entry.retire());
         Ok(())
     }
@@ -198,7 +220,7 @@ impl EngineHandle {
     ) -> Result<()> {
         let handlers = std::iter::repeat_n(code, self.0.anchors.len()).map(kind);
         let entries: Vec<_> = handlers.map(|it| Entry::new(rpc.name(), rpc.header(), it)).collect();
-        self.0.registries(|core, registry| registry.insert(&entries[core])).map(drop)
+        self.0.add_handler(&entries, rpc.limit())
     }
 }
 

@@ -9,6 +9,7 @@ mod handle;
 mod handlers;
 mod insight;
 mod lending;
+mod offload;
 mod peer;
 mod registry;
 mod run;

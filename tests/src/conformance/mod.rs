@@ -11,6 +11,7 @@ pub mod handlers;
 pub mod insight;
 pub mod lifecycle;
 pub mod memory_kinds;
+pub mod slow_work;
 pub mod streams;
 pub mod transfers;
 
@@ -35,10 +36,14 @@ type Tagged = (u64, Responder<u64>);
 
 impl Held {
     fn serve(engine: &EngineHandle) -> Self {
+        Self::serve_as(engine, HOLD)
+    }
+
+    fn serve_as(engine: &EngineHandle, rpc: Rpc<u64, u64>) -> Self {
         let held = Self::default();
         let list = held.0.clone();
         engine
-            .register_deferred(HOLD, move |_, tag, responder| {
+            .register_deferred(rpc, move |_, tag, responder| {
                 list.lock().unwrap().push((tag, responder))
             })
             .unwrap();
@@ -163,6 +168,10 @@ macro_rules! conformance_in {
                 file_exchanges_with_every_kind
                 device_exchanges_with_every_kind
                 failing_file_fails_its_transfer_on_either_side
+            }
+            slow_work {
+                offloaded_step_leaves_the_loop_free_and_its_panic_fails_it_alone
+                limit_of_one_rpc_holds_up_no_other
             }
             streams {
                 many_streams_pass_through_a_small_pool

@@ -1,5 +1,6 @@
 //! When a handler begins to serve, how it waits, and when it is dropped.
 
+use std::sync::mpsc;
 use std::time::Duration;
 
 use petasos::{CallError, Engine, ErrorKind, Rpc};
@@ -71,7 +72,7 @@ fn handler_that_keeps_its_responders_is_dropped_with_its_engine() {
 fn status_lists_blocking_calls_that_run_and_that_wait() {
     const BLOCK: Rpc<(), ()> = Rpc::new("test.block");
     let pair = Rig::new("shm://", Mode::Background).pair_with(|config| config.workers = 1);
-    let (release, released) = std::sync::mpsc::channel::<()>();
+    let (release, released) = mpsc::channel::<()>();
     let released = std::sync::Mutex::new(released);
     pair.server
         .register_blocking(BLOCK, move |_, ()| Ok(_ = released.lock().unwrap().recv()))
@@ -83,4 +84,30 @@ fn status_lists_blocking_calls_that_run_and_that_wait() {
     drop(release);
     calls.into_iter().for_each(|call| call.wait().unwrap());
     assert_eq!(pair.server.status().calls, Some(vec![]));
+}
+
+#[test]
+fn step_whose_time_ends_before_a_worker_is_free_never_runs() {
+    let engine = Engine::builder().configure(|config| config.workers = 1).build().unwrap();
+    let ((release, released), (ran, runs)) = (mpsc::channel::<()>(), mpsc::channel());
+    let busy = engine.offload(move || released.recv()).start();
+    let late = engine.offload(move || ran.send(())).timeout(Duration::from_millis(1));
+    let error = late.wait().unwrap_err();
+    assert_eq!((error.kind(), error.may_have_run()), (ErrorKind::TimedOut, false));
+    drop(release);
+    assert!(busy.wait().unwrap().is_err() && runs.recv().is_err());
+    assert_eq!(engine.stats().counters.calls_refused, 0);
+}
+
+#[test]
+fn only_worker_can_wait_for_a_step_that_waits_for_another() {
+    const OUTER: Rpc<(), u8> = Rpc::new("outer");
+    let pair = Rig::new("shm://", Mode::Background).pair_with(|config| config.workers = 1);
+    let outer = |call: petasos::Call, ()| {
+        let engine = call.engine().clone();
+        call.engine().offload(move || engine.offload(|| 7).wait()).wait()?
+    };
+    pair.server.register_blocking(OUTER, outer).unwrap();
+    assert_eq!(pair.peer.call(OUTER, &()).timeout(Duration::from_secs(60)).wait(), Ok(7));
+    pair.assert_idle();
 }

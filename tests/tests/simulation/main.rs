@@ -9,5 +9,6 @@ mod isolation;
 mod limits;
 mod overload;
 mod ranges;
+mod rpc_limits;
 mod seeded;
 mod service;

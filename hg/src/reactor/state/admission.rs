@@ -1,23 +1,26 @@
-//! Which of the peers' calls start, and when: under `limits.max_calls`, and on the workers.
+//! Which of the peers' calls start, and when: under their RPC's own limit, under `limits.max_calls`,
+//! and on the workers.
 //!
 //! A call that waits here holds no place. It is refused as soon as it is cancelled or could no longer
 //! end in time, so that under overload the work that is done is still wanted.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
-use petasos_bulk::shares::{Position, Stalled, Tenant};
+use petasos_bulk::shares::{Position, Stalled};
 use petasos_na::provider::Time;
 use petasos_na::table::Id;
 use petasos_na::{Error, ErrorKind, Payload, Result};
 use zerocopy::IntoBytes;
 
 use super::cores::Core;
+use super::counted::Counted;
 use super::gate::Gate;
 use super::link::Link;
 use super::requests::{Request, Requests};
+use super::rpc_limits::RpcLimits;
 use super::served::{Job, Parent, Place, Served};
 use crate::budget::Allowance;
 use crate::session::{Inbound, PeerInfo, cancelled, too_deep};
@@ -25,18 +28,20 @@ use crate::status::{Queues, STATUS};
 
 /// The most requests that one round starts.
 pub(super) const BATCH: usize = 256;
-/// The most stand-ins for what stalled peers hold: threads, and times `limits.max_calls`.
-const MAX_STAND_INS: (usize, usize) = (256, 16);
+/// The most stand-ins for the places of stalled peers, in times `limits.max_calls`.
+const MAX_STAND_INS: usize = 16;
+
+const RPC_LIMIT: &str = "max_calls for this RPC";
 
 /// A request that waits: when it arrived, its bytes and its sender.
 type Waiting = (Time, Payload, Arc<PeerInfo>);
 
 pub(crate) struct Admission {
     reactor: NonZeroU32,
+    /// With whether each waiter is from this engine itself.
+    pub(super) limits: RpcLimits<(Waiting, bool)>,
     calls: Gate<Waiting>,
-    workers: Gate<Job>,
-    /// How many workers each peer has.
-    working: BTreeMap<Tenant, usize>,
+    workers: Counted<Job>,
     /// What this round starts, and how many that may be. It is fewer while handlers are slow.
     pub(super) requests: Requests,
     quota: usize,
@@ -53,13 +58,13 @@ pub(crate) struct Admission {
 
 impl Admission {
     pub(super) fn new(reactor: NonZeroU32, max_calls: Allowance, workers: Allowance) -> Self {
-        let (working, requests, jobs, refusals, cancelled) = Default::default();
-        let (calls, workers) = (Gate::new(max_calls), Gate::new(workers));
+        let (requests, jobs, refusals, cancelled) = Default::default();
+        let (calls, workers) = (Gate::new(max_calls), Counted::new(workers));
         Self {
             reactor,
+            limits: RpcLimits::new(),
             calls,
             workers,
-            working,
             requests,
             quota: BATCH,
             taken_back: 0,
@@ -78,7 +83,8 @@ impl Admission {
     pub(super) fn add_queues(&self, queues: &mut Queues) {
         let ([places, for_place], [workers, for_worker]) = (self.calls.load(), self.workers.load());
         queues.places_used += places;
-        queues.waiting_for_place += for_place;
+        queues.waiting_for_place +=
+            for_place + self.limits.crowded().map(|it| it.load()[1]).sum::<u64>();
         queues.workers_used += workers;
         queues.waiting_for_worker += for_worker;
     }
@@ -90,7 +96,7 @@ impl Admission {
 
     #[inline]
     pub(super) fn has_waiters(&self) -> bool {
-        self.calls.has_waiters() || self.workers.has_waiters()
+        self.calls.has_waiters() | self.workers.has_waiters() | self.limits.have_waiters()
     }
 
     /// Whether handlers are too slow for a round to start all that has come.
@@ -137,9 +143,28 @@ impl Admission {
         let request = self.requests.push(served, now, sender);
         match fill(&mut request.payload) {
             Err(error) => request.fail(error),
+            Ok(())
+                if self.limits.are_set()
+                    && !self.limits.try_pass(&mut request.served, &request.payload) =>
+            {
+                self.limit_last(now, sender, link.session.is_own())
+            }
             Ok(()) if link.session.is_own() => {}
             Ok(()) if in_quota && self.calls.try_enter() => request.served.place = Place::Ordinary,
             Ok(()) => self.hold_back_last(now, sender, link),
+        }
+    }
+
+    #[cold]
+    fn limit_last(&mut self, now: Time, sender: &Arc<PeerInfo>, own: bool) {
+        if let Some((served, payload)) = self.requests.pop()
+            && !self.limits.wait(
+                served,
+                served.patience(now),
+                ((now, payload, sender.clone()), own),
+            )
+        {
+            self.refusals.push((served, too_deep(RPC_LIMIT), None));
         }
     }
 
@@ -162,10 +187,7 @@ impl Admission {
         if self.calls.is_too_deep(&served.call) {
             return self.refusals.push((served, too_deep("limits.max_calls"), None));
         }
-        // Nobody waits to hear of a one-way call, and its peer has no other call here that could start.
-        let until =
-            if served.one_way { Time::NEVER } else { served.last_start(waiting.0, Duration::ZERO) };
-        self.calls.wait(served, until, waiting);
+        self.calls.wait(served, served.patience(waiting.0), waiting);
     }
 
     /// Takes back a request that the dispatch had no time for.
@@ -194,8 +216,8 @@ impl Admission {
         let mut served = request.served;
         if self.is_cancelled(served.call.serial) {
             self.refusals.push((served, cancelled(), Some(job)));
-        } else if self.workers.try_enter() {
-            self.start_job(Place::Ordinary, served, job);
+        } else if self.workers.try_enter(&served.call) {
+            self.jobs.push((Served { worker: Place::Ordinary, ..served }, job));
         } else if self.workers.is_too_deep(&served.call) {
             self.refusals.push((served, too_deep("workers"), Some(job)));
         } else {
@@ -204,25 +226,39 @@ impl Admission {
         }
     }
 
-    fn start_job(&mut self, worker: Place, served: Served, job: Job) {
-        *self.working.entry(served.call.tenant).or_default() += 1;
-        self.jobs.push((Served { worker, ..served }, job));
+    /// Whether a step with this place among the calls could wait for ever.
+    pub(super) fn check_step(&self, step: &Parent) -> Result<()> {
+        if self.workers.is_too_deep(step) { Err(too_deep("workers")) } else { Ok(()) }
+    }
+
+    /// Gives a step to a worker, or has it wait until it is withdrawn. It is answered as a call is,
+    /// but to no link.
+    pub(super) fn assign_step(&mut self, step: Parent, job: Job) {
+        let served = Served { call: step, ..Served::NONE };
+        self.serving += 1;
+        match self.workers.try_enter(&step) {
+            true => self.jobs.push((Served { worker: Place::Ordinary, ..served }, job)),
+            false => self.workers.wait(served, Time::NEVER, job),
+        }
+    }
+
+    /// Keeps a job that waits for a worker from running. Returns whether there was one.
+    pub(super) fn withdraw_job(&mut self, position: Position) -> bool {
+        let waiter = self.workers.withdraw(position);
+        waiter.map(|(served, job)| self.refusals.push((served, cancelled(), Some(job)))).is_some()
     }
 
     /// When a waiter next needs a round. `shallowest` is as for [`Gate::admit`].
     pub(super) fn due(&self, shallowest: u8) -> Time {
-        let ready = self.calls.can_admit(shallowest) || self.workers.can_admit(shallowest);
-        if ready { Time::ZERO } else { self.calls.due().min(self.workers.due()) }
+        let limits = self.limits.crowded().map(|gate| gate.due(shallowest));
+        limits.fold(self.calls.due(shallowest).min(self.workers.due(shallowest)), Time::min)
     }
 
     /// Gives other cores the places and the workers that no call here waits for.
     pub(super) fn give_up_spares(&mut self, core: &mut Core) {
-        if !self.calls.has_waiters() {
-            self.calls.rebalance(0, core);
-        }
-        if !self.workers.has_waiters() {
-            self.workers.rebalance(0, core);
-        }
+        self.calls.give_up_spares(core);
+        self.workers.give_up_spares(core);
+        self.limits.give_up_spares(core);
     }
 
     /// Gives free workers to the jobs that wait, and refuses those that are too late for one.
@@ -234,12 +270,23 @@ impl Admission {
             self.workers.rebalance(usize::MAX, core);
         }
         while let Some((worker, (served, job))) = self.workers.admit(shallowest) {
-            self.start_job(worker, served, job);
+            self.jobs.push((Served { worker, ..served }, job));
         }
     }
 
     /// Likewise fills this round's batch, with one request from each peer in turn.
     pub(super) fn admit_requests(&mut self, shallowest: u8, now: Time, core: &mut Core) {
+        while let Some((served, _)) = self.limits.overdue(now) {
+            self.refusals.push((served, too_late("its turn", RPC_LIMIT), None));
+        }
+        self.limits.ask_for_turns(core);
+        while let Some((served, ((arrived, payload, sender), own))) = self.limits.admit(shallowest)
+        {
+            match own {
+                true => self.requests.push(served, arrived, &sender).payload = payload,
+                false => self.hold_back(served, (arrived, payload, sender)),
+            }
+        }
         while let Some((served, _)) = self.calls.overdue(now) {
             self.refusals.push((served, too_late("its turn", "limits.max_calls"), None));
         }
@@ -262,9 +309,9 @@ impl Admission {
             batch[index].fail(cancelled());
         } else if let Some((served, _)) = self.calls.withdraw(position) {
             self.refusals.push((served, cancelled(), None));
-        } else if let Some((served, job)) = self.workers.withdraw(position) {
-            self.refusals.push((served, cancelled(), Some(job)));
-        } else {
+        } else if let Some((served, _)) = self.limits.withdraw(position) {
+            self.refusals.push((served, cancelled(), None));
+        } else if !self.withdraw_job(position) {
             self.cancelled.insert(position.1);
             return true;
         }
@@ -277,7 +324,9 @@ impl Admission {
             std::iter::from_fn(|| self.calls.overdue(Time::NEVER)).map(|(served, _)| served);
         let requests =
             std::iter::from_fn(|| self.requests.pop()).map(|(served, _)| served).chain(requests);
-        self.refusals.extend(requests.map(|served| (served, error.clone(), None)));
+        let limited =
+            std::iter::from_fn(|| self.limits.overdue(Time::NEVER)).map(|(served, _)| served);
+        self.refusals.extend(requests.chain(limited).map(|served| (served, error.clone(), None)));
         let jobs =
             self.jobs.drain(..).chain(std::iter::from_fn(|| self.workers.overdue(Time::NEVER)));
         self.refusals.extend(jobs.map(|(served, job)| (served, error.clone(), Some(job))));
@@ -289,7 +338,10 @@ impl Admission {
         self.serving -= 1;
         self.calls.leave(served.place, &served.call);
         if served.worker != Place::None {
-            self.release_worker(served);
+            self.workers.leave(served.worker, &served.call);
+        }
+        if served.turn != Place::None {
+            self.limits.leave(served);
         }
     }
 
@@ -299,25 +351,16 @@ impl Admission {
         self.cancelled.remove(&served.call.serial);
     }
 
-    #[inline(never)]
-    fn release_worker(&mut self, served: &Served) {
-        self.workers.leave(served.worker, &served.call);
-        let tenant = served.call.tenant;
-        let done = |_: &Tenant, count: &mut usize| {
-            *count -= 1;
-            *count == 0
-        };
-        self.working.extract_if(tenant..=tenant, done).for_each(drop);
-    }
-
     /// Says which peers have stalled, and how many calls they have here in all.
     pub(super) fn set_stalled(&mut self, stalled: &Stalled, calls: usize, max_calls: usize) {
-        let waiting =
-            stalled.iter().map(|it| self.calls.waiters_of(*it) + self.workers.waiters_of(*it));
-        let running = calls.saturating_sub(waiting.sum());
-        self.calls.set_stalled(stalled, running.min(max_calls.saturating_mul(MAX_STAND_INS.1)));
-        let working: usize = stalled.iter().filter_map(|tenant| self.working.get(tenant)).sum();
-        self.workers.set_stalled(stalled, working.min(MAX_STAND_INS.0));
+        let limited = self.limits.crowded().map(|gate| gate.waiters_of(stalled));
+        let waiting = self.calls.waiters_of(stalled)
+            + self.workers.waiters_of(stalled)
+            + limited.sum::<usize>();
+        let running = calls.saturating_sub(waiting);
+        self.calls.set_stalled(stalled, running.min(max_calls.saturating_mul(MAX_STAND_INS)));
+        self.workers.set_stalled(stalled);
+        self.limits.set_stalled(stalled);
     }
 }
 

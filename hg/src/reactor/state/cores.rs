@@ -95,6 +95,15 @@ impl Commons {
         Directory::for_cores(count).enumerate().map(core).collect()
     }
 
+    /// Each core's part of a further limit, for work that can wait.
+    pub fn share(&self, total: u64) -> Vec<Allowance> {
+        let (count, pressure) = (self.notices.len(), self.budgets[0].1.pressure());
+        let budget = Budget::new(total, 0, count, pressure);
+        let part =
+            |core| if count == 1 { Allowance::whole(total) } else { Allowance::of(&budget, core) };
+        (0..count).map(part).collect()
+    }
+
     /// Says how an errand gets to a core.
     pub fn connect(&self, runner: impl Fn(usize, Errand) + Send + Sync + 'static) {
         self.runner.get_or_init(|| Box::new(runner));

@@ -72,6 +72,13 @@ impl<T> Gate<T> {
         }
     }
 
+    /// Gives other cores the places that are free, if no call here waits for one.
+    pub fn give_up_spares(&mut self, core: &mut Core) {
+        if !self.has_waiters() {
+            self.rebalance(0, core);
+        }
+    }
+
     #[inline]
     pub fn leave(&mut self, place: Place, call: &Parent) {
         match place {
@@ -96,8 +103,11 @@ impl<T> Gate<T> {
         [self.shares.taken() + self.reserved.len(), self.shares.waiting().len()].map(|it| it as u64)
     }
 
-    pub fn waiters_of(&self, tenant: Tenant) -> usize {
-        self.shares.waiting().range((tenant, 0)..=(tenant, u64::MAX)).count()
+    pub fn waiters_of(&self, tenants: &Stalled) -> usize {
+        tenants
+            .iter()
+            .flat_map(|it| self.shares.waiting().range((*it, 0)..=(*it, u64::MAX)))
+            .count()
     }
 
     /// Whether `call` could wait for ever: it is too deep to have a reserve of its own, and the call
@@ -126,9 +136,10 @@ impl<T> Gate<T> {
         (served, item)
     }
 
-    /// When the first waiter gives up.
-    pub fn due(&self) -> Time {
-        self.patience.first().map_or(Time::NEVER, |(until, _)| *until)
+    /// When the first waiter can be let in, or gives up.
+    pub fn due(&self, shallowest: u8) -> Time {
+        let first = self.patience.first().map_or(Time::NEVER, |(until, _)| *until);
+        if self.can_admit(shallowest) { Time::ZERO } else { first }
     }
 
     /// Removes a waiter that has given up by `now`.
@@ -150,7 +161,7 @@ impl<T> Gate<T> {
         })?
     }
 
-    pub fn can_admit(&self, shallowest: u8) -> bool {
+    fn can_admit(&self, shallowest: u8) -> bool {
         self.allowance.may_ask() && self.shares.healthy_waiters() > 0
             || self.shares.next_in_turn().is_some()
             || self.next_by_reserve(shallowest).is_some()

@@ -7,6 +7,7 @@ mod admission;
 mod batch;
 mod clock;
 mod cores;
+mod counted;
 mod dials;
 mod endpoints;
 mod gate;
@@ -19,6 +20,7 @@ mod patrol;
 mod post;
 mod receiver;
 mod requests;
+mod rpc_limits;
 mod served;
 mod shutdown;
 mod tasks;
@@ -49,11 +51,13 @@ use self::parts::{Parts, caller_gone, timed_out};
 use self::patrol::Patrol;
 pub(crate) use self::post::{Outgoing, Post, Started, Terms, call_at_once, claim};
 pub(crate) use self::requests::{Detour, Fate, Request};
-pub(crate) use self::served::{Job, Parent, Served, Verdict};
+pub(crate) use self::served::{Job, Parent, Served, Step, Verdict};
 pub(crate) use self::shutdown::Shutdown;
 pub(crate) use self::tasks::{Runnable, Tasks};
+use crate::budget::Allowance;
 use crate::counters::Counters;
 use crate::limits::Limits;
+use crate::rpc::Header;
 use crate::session::{Context, PeerInfo, shutting_down};
 use crate::status::Queues;
 
@@ -369,6 +373,16 @@ impl State {
                 self.parts.links.remove(id, cause);
             }
         }
+    }
+
+    /// Ends an operation, unless it has ended.
+    pub fn finish(&mut self, id: OperationId, result: Result<Outcome>) {
+        self.parts.finish(id, result);
+    }
+
+    /// Gives an RPC this core's part of a limit on its calls, or takes its limit away.
+    pub fn limit_rpc(&mut self, header: Header, allowance: Option<Allowance>) {
+        self.parts.admission.limits.set(header, allowance, &self.parts.core);
     }
 
     /// Gives up an operation whose result is not wanted. Only a one-way call goes on.

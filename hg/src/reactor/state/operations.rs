@@ -3,12 +3,13 @@
 //! Every operation ends once. A reply, which only comes in a round, is visible at once. Any other
 //! result waits for the next round, so that a loop over failing operations lets the rounds go on.
 
+use std::any::Any;
 use std::mem::{ManuallyDrop, replace};
 use std::task::Waker;
 
 use petasos_bulk::memory::Memory;
 use petasos_bulk::protocol::RegionId;
-use petasos_bulk::shares::Tenant;
+use petasos_bulk::shares::{Position, Tenant};
 use petasos_bulk::{LinkId, OperationId, PoolBuf, Stock, Summary};
 use petasos_na::provider::Time;
 use petasos_na::table::Table;
@@ -30,13 +31,15 @@ pub(crate) enum Outcome {
     /// Memory that no peer or device touches any more.
     Memory(Box<Memory>),
     Buffer(PoolBuf),
+    /// What a worker's step returned.
+    Output(Box<dyn Any + Send>),
     Failed(Error),
 }
 
 impl Outcome {
     /// Whether dropping it may run the program's code.
     pub(super) fn holds_memory(&self) -> bool {
-        matches!(self, Self::Memory(_) | Self::Buffer(_))
+        matches!(self, Self::Memory(_) | Self::Buffer(_) | Self::Output(_))
     }
 }
 
@@ -56,6 +59,8 @@ pub(super) enum Stage {
     Access(Summary, LinkId, Option<Tenant>),
     Reclaim(RegionId),
     Buffer(Stock, Tenant),
+    /// With its place among those that wait for a worker.
+    Step(Position),
     Sleep(Time),
     /// Waits for the end of its call, whose deadline this is.
     Cancellation(Time),

@@ -251,6 +251,10 @@ impl Parts {
                     "no buffer of the pool came free; make the pool larger, or hold fewer",
                 ))
             }
+            Stage::Step(position) => {
+                let begun = !self.admission.withdraw_job(position);
+                Err(cause.context("a step for a worker failed").with_fate(begun))
+            }
             // Its own timeout, or a full table, says nothing about its call.
             Stage::Cancellation(end)
                 if end <= cx.now
@@ -299,7 +303,7 @@ impl Parts {
         let Self { links, admission, cx, .. } = self;
         admission.release_failed(served);
         cx.buffered -= u64::from(served.charge);
-        cx.refused += u64::from(!error.may_have_run());
+        cx.refused += u64::from(!error.may_have_run() && !served.is_step());
         if let Some((_, link)) = links.table.occupant_mut(served.call.tenant) {
             link.session.fail((served.slot, served.call.serial), &error);
             link.mark_dirty(&mut links.agenda);

@@ -18,7 +18,7 @@ use super::life::closed;
 use super::links::Target;
 use super::operations::{Manner, Outcome, Reply, Stage};
 use super::parts::Parts;
-use super::served::Parent;
+use super::served::{Parent, Step};
 use crate::session::{Context, Event, MAX_DEPTH, Outbound, Wire};
 
 /// A time limit of this many nanoseconds may be counted from the last tick of the clock.
@@ -229,7 +229,7 @@ impl<'a> Post<'a> {
         Started::Posted(self.access(Ok(target), access, Some(local)))
     }
 
-    /// Ends a transfer that cannot start.
+    /// Ends an operation that cannot start.
     #[cold]
     pub fn refuse(self, error: Error, local: impl Send + 'static) -> OperationId {
         self.state.parts.garbage.push(Box::new(local));
@@ -317,6 +317,33 @@ impl<'a> Post<'a> {
         stock.wait(id, claim);
         self.state.patrol.summon(Some(stock), self.state.parts.cx.now);
         self.state.serve_pool(stock);
+        id
+    }
+
+    /// Has a worker run `step`, in turn with the blocking handlers of the peer that it is for. If a
+    /// worker may be waiting for it, it is nested as a call would be, and so has a reserve.
+    pub fn step(self, step: Step) -> OperationId {
+        let (terms, reactor, deadline) = (self.terms, self.state.number, self.deadline);
+        let nested = if step.from_worker || terms.parent.is_none() { terms.depth() } else { 0 };
+        let depth = nested.max(terms.parent.map_or(0, |parent| parent.depth));
+        let tenant =
+            terms.parent.filter(|it| it.reactor == reactor).map_or(NO_PEER, |it| it.tenant);
+        self.state.parts.cx.serial += 1;
+        let own = Parent { deadline, serial: self.state.parts.cx.serial, reactor, tenant, depth };
+        if let Err(cause) = self.check().and_then(|()| self.state.parts.admission.check_step(&own))
+        {
+            return self.refuse(cause.context("a step for a worker failed").with_fate(false), step);
+        }
+        let Parts { operations, admission, core, .. } = &mut self.state.parts;
+        let stage = || (Stage::Step((tenant, own.serial)), Outcome::Done);
+        let (id, _) = operations.add(deadline, self.parent, nested, stage);
+        core.publish_depth(operations.shallowest_nested());
+        let call = terms.parent.map_or(own, |parent| Parent { deadline, depth, ..parent });
+        let job = move || {
+            (step.run)(id, call);
+            (Ok(true), Payload::default())
+        };
+        admission.assign_step(own, Box::new(job));
         id
     }
 

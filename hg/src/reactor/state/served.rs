@@ -3,8 +3,8 @@
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use petasos_bulk::Task;
 use petasos_bulk::shares::Tenant;
+use petasos_bulk::{OperationId, Task};
 use petasos_na::provider::Time;
 use petasos_na::{Payload, Result};
 
@@ -49,6 +49,9 @@ pub(crate) struct Served {
     /// What it holds of `limits.max_calls`, and of the workers.
     pub(super) place: Place,
     pub(super) worker: Place,
+    /// What it holds of its RPC's own limit, and which that is.
+    pub(super) turn: Place,
+    pub(super) limit: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,6 +67,14 @@ pub(crate) type Verdict = Result<bool>;
 
 /// The run of a blocking handler.
 pub(crate) type Job = Box<dyn FnOnce() -> (Verdict, Payload) + Send>;
+
+/// Work for a worker that is no call of its own.
+pub(crate) struct Step {
+    /// It gets the operation that it is to end, and the call that it is part of.
+    pub run: Box<dyn FnOnce(OperationId, Parent) + Send>,
+    /// Whether a worker may be waiting for it.
+    pub from_worker: bool,
+}
 
 impl Served {
     /// Of no call.
@@ -82,6 +93,8 @@ impl Served {
         charge: 0,
         place: Place::None,
         worker: Place::None,
+        turn: Place::None,
+        limit: 0,
     };
 
     /// Whether its dispatch may be left to a later round. A handler may be waiting for a call from
@@ -89,6 +102,17 @@ impl Served {
     #[inline]
     pub fn can_wait(&self) -> bool {
         self.place != Place::None
+    }
+
+    /// Whether it stands for a [`Step`]. Every call is charged something.
+    pub(super) fn is_step(&self) -> bool {
+        self.charge == 0
+    }
+
+    /// Until when a call that came at `arrived` waits for its turn. Nobody waits to hear of a one-way
+    /// call, and its peer has no other call here that could start.
+    pub(super) fn patience(&self, arrived: Time) -> Time {
+        if self.one_way { Time::NEVER } else { self.last_start(arrived, Duration::ZERO) }
     }
 
     /// The time by which a call that came at `arrived` must begin, if it takes as long as `estimate`.

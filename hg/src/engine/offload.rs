@@ -1,0 +1,37 @@
+//! Handing one step to the workers.
+
+use std::sync::{Arc, Mutex};
+
+use petasos_na::provider::ErrorExt;
+use petasos_na::{Error, ErrorKind, catch};
+
+use crate::operation::{Operation, Work, failure};
+use crate::reactor::state::{Outcome, Step};
+use crate::reactor::{Anchor, World, context};
+use crate::trace::Scope;
+
+pub(crate) fn offload<T: Send + 'static>(
+    anchor: &Arc<Anchor>,
+    step: impl FnOnce() -> T + Send + 'static,
+) -> Operation<T> {
+    let (reactor, scope) = (Arc::clone(anchor), Scope::current());
+    let hold = anchor.world.as_ref().map(World::hold);
+    let run = Box::new(move |id, call| {
+        let _hold = hold;
+        let entered = (scope.enter(), context::enter_blocking(&call));
+        let output = catch(step).map(|output| Outcome::Output(Box::new(output)));
+        drop(entered);
+        let result = output.map_err(|message| {
+            Error::new(ErrorKind::HandlerFailed, format!("a step for a worker panicked: {message}"))
+                .mark_as_run()
+        });
+        let _ = reactor.with_state(|state| state.finish(id, result));
+    });
+    let step = Step { run, from_worker: context::role().worker_of.is_some() };
+    Operation::new(anchor, Work::Step(Box::new(Mutex::new(step))), |outcome, _| match outcome {
+        Outcome::Output(output) => {
+            output.downcast().map(|it| *it).map_err(|it| failure(Outcome::Output(it)))
+        }
+        other => Err(failure(other)),
+    })
+}
