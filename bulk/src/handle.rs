@@ -12,8 +12,9 @@ use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::inline::Inline;
-use crate::key::Key;
+use crate::key::{Key, Permission};
 use crate::memory::{MemoryKind, Word};
+use crate::offers::{Offer, Offers};
 
 const VERSION: u8 = 1;
 
@@ -130,7 +131,17 @@ impl Handle {
         let buffer = bytes.as_vec();
         buffer.extend_from_slice(encoded.as_bytes());
         buffer.extend_from_slice(addr.as_bytes());
+        let bare = buffer.len();
         self.inline.attach(self.offset, self.len, |data| buffer.extend_from_slice(data));
+        if buffer.len() == bare && self.kind == MemoryKind::Host && self.len > 0 {
+            let (key, offset, len) = (self.key, self.offset, self.len);
+            let offer = |permission| Offers::note(Offer { key, offset, len, permission });
+            match purpose {
+                Purpose::Read => offer(Permission::Read),
+                Purpose::Write => offer(Permission::Write),
+                Purpose::Atomics32 | Purpose::Atomics64 => {}
+            }
+        }
         to.serialize_bytes(&bytes)
     }
 
@@ -237,8 +248,9 @@ macro_rules! handle {
 
             /// A handle to a part of these bytes.
             ///
-            /// A slice of the owner's whole handle has a key of its own, which opens nothing else.
-            /// A slice of a slice keeps the key of the first.
+            /// A slice of the owner's whole handle has a key of its own, for which the owner serves
+            /// nothing else. A slice of a slice keeps the key of the first. On a fabric, a peer that
+            /// goes round Petasos can reach all of each segment that the slice touches.
             pub fn slice(&self, range: impl RangeBounds<u64>) -> Result<Self> {
                 self.0.slice(range).map(Self)
             }

@@ -41,24 +41,6 @@ pub fn carrying_inline<R>(encode: impl FnOnce() -> R) -> R {
     with(&BUDGET, MESSAGE_BUDGET, encode)
 }
 
-/// The exposures whose handles a request carries, and which can be granted with it.
-#[derive(Clone, Debug, Default)]
-pub struct Offers;
-
-impl Offers {
-    /// Runs `encode` as [`carrying_inline`] does, and notes the handles that it writes.
-    #[inline]
-    pub fn collect<R>(encode: impl FnOnce() -> R) -> (R, Self) {
-        (carrying_inline(encode), Self)
-    }
-
-    /// Whether there are none.
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        true
-    }
-}
-
 /// Runs `decode`, whose handles keep the bytes that they carry for `task`.
 #[inline]
 pub fn receiving_inline<R>(task: Task, decode: impl FnOnce() -> R) -> R {

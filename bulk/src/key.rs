@@ -5,6 +5,17 @@ use std::fmt;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+/// What peers may do with exposed memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Permission {
+    /// Pull from it.
+    Read,
+    /// Push into it.
+    Write,
+    /// Apply atomics to its words.
+    Atomic,
+}
+
 /// The right to reach a window of exposed memory.
 #[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]

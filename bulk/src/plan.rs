@@ -106,6 +106,14 @@ impl Facts {
         })
     }
 
+    /// The method that uses an advance grant, unless that is impossible or another is forced.
+    pub fn with_advance(self, direct: Direct) -> Option<Method> {
+        let pull = self.direction == Direction::Pull;
+        let method = if pull { Method::DirectGet } else { Method::DirectPut };
+        let wanted = self.forced.is_none_or(|forced| forced == method);
+        (wanted && self.obstacle(method, Ok(direct)).is_none()).then_some(method)
+    }
+
     /// Plans, says so in the trace, and puts the method in the protocol's terms.
     pub fn way(self, link: Link) -> Result<Way> {
         let (method, reason) = self.plan(link)?;
@@ -139,7 +147,14 @@ mod tests {
     use super::*;
 
     fn link(fence: Fence, put: bool) -> Link {
-        Ok(Direct { fence, put, threshold: 4096, max_len: usize::MAX, get_alignment: 1 })
+        Ok(Direct {
+            fence,
+            put,
+            threshold: 4096,
+            max_len: usize::MAX,
+            max_advance: 0,
+            get_alignment: 1,
+        })
     }
 
     fn facts(direction: Direction, len: u64) -> Facts {

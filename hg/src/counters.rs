@@ -25,6 +25,8 @@ pub struct Counters {
     pub bytes_direct: u64,
     /// Fragments of transfers that were planned as one-sided and went in messages instead.
     pub fallbacks: u64,
+    /// Times that memory was registered with a transport for one-sided access.
+    pub registrations: u64,
     /// Completions with a stale, repeated or unknown id, which were dropped.
     pub stale_completions: u64,
     /// Links now open or opening. The link of an engine to itself counts twice.
@@ -47,11 +49,11 @@ impl Counters {
     /// The counts of two cores together.
     pub(crate) fn plus(self, other: Self) -> Self {
         macro_rules! sum {
-            ($($field:ident)*) => { Self { $($field: self.$field + other.$field),* } };
+            ($($field:ident)*) => { Self { $($field: self.$field.saturating_add(other.$field)),* } };
         }
         sum! {
             calls_started calls_failed one_way_calls_lost calls_refused handlers_blocked
-            bytes_received bytes_sent bytes_direct fallbacks stale_completions
+            bytes_received bytes_sent bytes_direct fallbacks registrations stale_completions
             links pending serving regions pieces buffered_bytes quarantined_bytes
         }
     }

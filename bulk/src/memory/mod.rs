@@ -156,6 +156,11 @@ impl Memory {
         if self.backing().is_some() { 0 } else { self.len }
     }
 
+    /// How many pieces of host memory it has.
+    pub(crate) fn segments(&self) -> usize {
+        if let Storage::Host(segments) = &self.storage { segments.len() } else { 0 }
+    }
+
     pub(crate) fn is_writable(&self) -> bool {
         self.writable
     }

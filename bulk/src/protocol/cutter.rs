@@ -4,11 +4,15 @@ use petasos_na::Result;
 use petasos_na::provider::Direct;
 use smallvec::smallvec;
 
+use super::borrower::Borrowed;
 use super::frames::{ListedRange, MAX_DIRECT, MAX_IN_MESSAGES, MAX_LISTED};
 use super::staging::Ranges;
 use crate::access::Extent;
 use crate::memory::Memory;
 use crate::plan::{Facts, Way};
+
+/// In a transfer of more pieces than this, the short ones go in lists even if they have a grant.
+const MAX_SHORT_PIECES: usize = 1024;
 
 /// How far a transfer has been cut.
 #[derive(Clone, Copy, Debug, Default)]
@@ -28,11 +32,47 @@ pub(super) struct Cut {
     /// Where it lies in the owner's memory: at this offset, or else in the ranges of `list`.
     pub remote: u64,
     pub list: Vec<ListedRange>,
+    /// The advance grant that it uses, if any.
+    pub borrowed: Option<Borrowed>,
 }
 
 impl Cutter {
     pub fn has_more(&self, extents: &[Extent]) -> bool {
         self.extent < extents.len()
+    }
+
+    /// The next fragment, if it can use the advance grant that `find` has for its offset.
+    pub fn cut_borrowed(
+        &mut self,
+        extents: &[Extent],
+        facts: Facts,
+        memory: &Memory,
+        direct: Direct,
+        find: impl FnOnce(u64) -> Option<Borrowed>,
+    ) -> Option<Cut> {
+        let (whole, method) = (extents.get(self.extent)?, facts.with_advance(direct)?);
+        let borrowed = find(whole.remote + self.done)?;
+        let longest = MAX_DIRECT.min(direct.max_advance) as u64;
+        let limit = (whole.len - self.done).min(borrowed.len).min(longest);
+        let len = memory.locate(whole.local + self.done, limit as usize)?.1.len();
+        let few = extents.len().max(memory.segments()) <= MAX_SHORT_PIECES;
+        if len == 0 || len < direct.threshold && !few {
+            return None;
+        }
+        if (self.extent, self.done) == (0, 0) {
+            facts.trace(method, "a grant came with the call");
+        }
+        Some(Cut { borrowed: Some(borrowed), ..self.take(whole, Way::Ask(0), len) })
+    }
+
+    /// Cuts `len` bytes off the current extent.
+    fn take(&mut self, whole: &Extent, way: Way, len: usize) -> Cut {
+        let (local, remote) = (smallvec![(whole.local + self.done, len)], whole.remote + self.done);
+        self.done += len as u64;
+        if self.done == whole.len {
+            (self.extent, self.done) = (self.extent + 1, 0);
+        }
+        Cut { way, len, local, remote, list: Vec::new(), borrowed: None }
     }
 
     /// The next fragment, if there is one. With `lists`, short extents share a fragment, so that
@@ -48,8 +88,7 @@ impl Cutter {
         let way = self.way.map_or_else(|| facts.way(direct), Ok)?;
         self.way = Some(way);
         let Some(whole) = extents.get(self.extent) else { return Ok(None) };
-        let (local, remote, left) =
-            (whole.local + self.done, whole.remote + self.done, whole.len - self.done);
+        let (local, left) = (whole.local + self.done, whole.len - self.done);
         let limit = usize::try_from(left).unwrap_or(usize::MAX);
         let (way, len) = if let (Way::Ask(threshold) | Way::Offer(threshold), Ok(direct)) =
             (way, direct)
@@ -65,10 +104,7 @@ impl Cutter {
         } else {
             (Way::Messages, limit.min(MAX_IN_MESSAGES))
         };
-        let ended = len as u64 == left;
-        (self.extent, self.done) =
-            if ended { (self.extent + 1, 0) } else { (self.extent, self.done + len as u64) };
-        Ok(Some(Cut { way, len, local: smallvec![(local, len)], remote, list: Vec::new() }))
+        Ok(Some(self.take(whole, way, len)))
     }
 
     /// The next extents as one fragment, if several fit that are too short for the planned `way`.
@@ -90,6 +126,13 @@ impl Cutter {
         let list = listed
             .iter()
             .map(|it| ListedRange { offset: it.remote.into(), len: (it.len as u32).into() });
-        Some(Cut { way: Way::Messages, len, local, remote: 0, list: list.collect() })
+        Some(Cut {
+            way: Way::Messages,
+            len,
+            local,
+            remote: 0,
+            list: list.collect(),
+            borrowed: None,
+        })
     }
 }

@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::regions::{Permission, RegionId};
-use crate::key::Key;
+use super::regions::RegionId;
+use crate::key::{Key, Permission};
 use crate::memory::Memory;
 
 /// The exposures of all cores, as one of them sees them.

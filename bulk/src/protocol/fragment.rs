@@ -13,7 +13,7 @@ use petasos_na::{Error, ErrorKind, Payload, Result, copy, log};
 use zerocopy::IntoBytes;
 
 use super::events::{FragmentId, Path};
-use super::frames::{self, Side};
+use super::frames::{self, Place, Side, flags};
 use super::regions::{Pin, RegionId, revoked};
 use super::resources::Resources;
 use super::staging::{Ranges, StagingJob, parts};
@@ -78,6 +78,10 @@ pub(super) struct Fragment {
     stage: Option<Vec<u8>>,
     /// Why it must stop, if it was told so at a step that cannot be interrupted.
     failure: Option<Error>,
+    /// Where it lies at the owner, while it uses an advance grant and the owner knows nothing of it.
+    pub unannounced: Option<Place>,
+    /// Whether its grant was taken back, and the peer may still try to use that.
+    dead_key: bool,
 }
 
 impl Fragment {
@@ -102,6 +106,8 @@ impl Fragment {
             checksum,
             stage: None,
             failure: None,
+            unannounced: None,
+            dead_key: false,
         }
     }
 
@@ -138,8 +144,15 @@ impl Fragment {
         Ok(())
     }
 
-    /// Moves it in messages after all, and tells the peer to unless that was the peer's idea.
+    /// Moves it in messages after all, and tells the peer to unless that was the peer's idea. One that
+    /// could not use an advance grant asks the owner first.
     pub fn fall_back(&mut self, tell: bool, cx: &mut Context<'_>) -> Result<()> {
+        if let Some(place) = self.unannounced.take() {
+            let flags = flags::ASK | (u8::from(self.direction == Direction::Push) * flags::PUSH);
+            let head = Head::new(frames::OPEN, flags, self.id.slot, self.len as u32);
+            self.step = Step::Undecided;
+            return Ok(cx.queues.control.push_back(head.with(&[place.as_bytes()])));
+        }
         log!(debug, id = ?self.id, "a fragment cannot move one-sidedly, and goes in messages");
         cx.resources.traffic.fallbacks += 1;
         if tell {
@@ -271,9 +284,9 @@ impl Fragment {
         };
         // A peer writes one-sidedly only where revoking is a real fence.
         let allowed = !is_put || direct.put && direct.fence == Fence::Revoke;
-        let fits = self.ranges.len() == 1
-            && span.len() == self.len
-            && (1..=direct.max_len).contains(&self.len);
+        let longest = if self.unannounced.is_some() { direct.max_advance } else { direct.max_len };
+        let fits =
+            self.ranges.len() == 1 && span.len() == self.len && (1..=longest).contains(&self.len);
         if !allowed || !fits || self.direction == Direction::Pull && !memory.is_writable() {
             return None;
         }
@@ -340,7 +353,8 @@ impl Fragment {
     }
 
     pub fn count_as_direct(&self, cx: &mut Context<'_>) {
-        cx.resources.traffic.bytes_direct += self.len as u64;
+        let total = &mut cx.resources.traffic.bytes_direct;
+        *total = total.saturating_add(self.len as u64);
     }
 
     /// If something that we cannot stop is using its memory, keeps `cause` until that is over.
@@ -379,8 +393,21 @@ impl Fragment {
         Some(hasher.finalize().into())
     }
 
+    /// Lets go of its memory, although the peer may not have let go of its grant.
+    pub fn take_back(&mut self, cx: &mut Context<'_>) {
+        self.kill_key(cx);
+        self.let_go(cx);
+    }
+
+    fn kill_key(&mut self, cx: &mut Context<'_>) {
+        if let (Step::Lent(_), Some(pin)) = (self.step, &self.pin) {
+            cx.resources.regions.kill_key(pin, cx.path.endpoint);
+            self.dead_key = true;
+        }
+    }
+
     /// Ends its grant, and lets go of its memory.
-    pub fn let_go(&mut self, cx: &mut Context<'_>) {
+    fn let_go(&mut self, cx: &mut Context<'_>) {
         self.end_grant(cx);
         if let Step::Sending(_) = self.step {
             // The next fragment in its slot must not inherit its turn.
@@ -397,13 +424,13 @@ impl Fragment {
     /// The end of every fragment.
     pub fn end(mut self, succeeded: bool, cx: &mut Context<'_>) {
         self.let_go(cx);
+        if self.dead_key {
+            cx.resources.regions.forget_dead_key(cx.path.endpoint);
+        }
         let (traffic, moved) =
             (&mut cx.resources.traffic, if succeeded { self.len as u64 } else { 0 });
         traffic.fragments -= 1;
-        match self.direction {
-            Direction::Pull => traffic.bytes_received += moved,
-            Direction::Push => traffic.bytes_sent += moved,
-        }
+        traffic.count(self.direction == Direction::Pull, moved);
     }
 
     /// Ends it after its connection has closed, which ended its grant if anything could.
@@ -412,6 +439,7 @@ impl Fragment {
         if let (Step::Lent(_), Some(pin), true) = (self.step, &self.pin, unfenced) {
             cx.resources.regions.strand(pin);
         }
+        self.kill_key(cx);
         self.step = Step::Undecided;
         self.end(false, cx);
     }

@@ -3,7 +3,7 @@
 use petasos_na::frame::{Head, take, violation};
 use petasos_na::provider::Grant;
 use petasos_na::{Payload, Result};
-use zerocopy::little_endian::{U32, U64};
+use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::key::Key;
@@ -23,6 +23,12 @@ pub const ABORT: u8 = 17;
 pub const DONE: u8 = 18;
 /// `flag` is the operation and `len` the word's size; then a [`Place`], operand and comparand.
 pub const ATOMIC: u8 = 19;
+/// Then `len` of [`Advance`], and the first frame of the request that they go with.
+pub const LEND: u8 = 20;
+/// The borrower is done with the advance grant in `slot`. Then the bytes that it moved with that.
+pub const RETURN: u8 = 21;
+/// The owner has ended the advance grant in `slot`, and wants it returned.
+pub const RECALL: u8 = 22;
 
 /// The bits of an [`OPEN`] frame's flag.
 pub mod flags {
@@ -40,6 +46,8 @@ pub mod flags {
 
 /// The most fragments that one side of a link may have open.
 pub const MAX_FRAGMENTS: usize = 64;
+/// The most advance grants that one side of a link may have out.
+pub const MAX_ADVANCES: usize = 64;
 /// The longest fragment that is planned for messages, and the longest that is ever staged.
 pub const MAX_IN_MESSAGES: usize = 512 << 10;
 /// The longest fragment of all.
@@ -48,7 +56,7 @@ pub const MAX_DIRECT: usize = 4 << 20;
 pub const MAX_LISTED: (usize, usize) = (320, 64 << 10);
 
 /// Where in the owner's memory a fragment or an atomic applies.
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub struct Place {
     pub key: Key,
@@ -62,11 +70,26 @@ pub struct ListedRange {
     pub len: U32,
 }
 
+/// An advance grant: `len` bytes at `offset` of the region, for whoever has `key` or a slice of it.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct Advance {
+    pub number: U16,
+    /// 1 to write them, 0 to read them.
+    pub writes: u8,
+    pub key: Key,
+    pub offset: U64,
+    pub len: U64,
+    pub grant: [U64; 3],
+}
+
 /// The two ends of a fragment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
     Requester = 0,
     Owner = 1,
+    /// No fragment, but an advance grant that pins memory as one does. It is never sent.
+    Lender,
 }
 
 impl Side {
@@ -91,9 +114,13 @@ pub fn grant_to_wire(grant: Grant) -> [U64; 3] {
     [grant.address, grant.key, grant.extra].map(U64::new)
 }
 
+pub fn grant_from_wire(grant: [U64; 3]) -> Grant {
+    let [address, key, extra] = grant.map(U64::get);
+    Grant { address, key, extra }
+}
+
 pub fn take_grant(bytes: &mut &[u8]) -> Result<Grant> {
-    let [address, key, extra] = take::<[U64; 3]>(bytes)?.map(U64::get);
-    Ok(Grant { address, key, extra })
+    take(bytes).map(grant_from_wire)
 }
 
 #[cfg(test)]

@@ -9,17 +9,25 @@
 //! offer      OPEN with a grant, (the owner's GET or PUT), DONE
 //! ```
 //!
+//! A fragment needs no frame at all if an *advance grant* for its bytes has come with a call:
+//!
+//! ```text
+//! advance    LEND with the request, (the requester's GETs or PUTs), RETURN before the reply
+//! ```
+//!
 //! Either side can answer a one-sided way with `DECLINE`, and the fragment goes in messages. Both
 //! sides pin their memory for it, and memory goes back to its user when no pin is left.
 //!
 //! Nothing here does I/O or reads a clock. Frames and completions go into a link's [`Transfers`];
 //! frames come out of it, and [`Event`]s out of the [`Resources`] that all links share.
 
+mod borrower;
 mod cutter;
 mod directory;
 mod events;
 mod fragment;
 mod frames;
+mod lender;
 mod owner;
 mod regions;
 mod requester;
@@ -39,18 +47,24 @@ use petasos_na::{Error, Payload, Result};
 pub use self::directory::{Directory, Lease};
 pub use self::events::{Endpoints, Event, FragmentId, Path};
 use self::fragment::{Context, Fragment, Queues, Step};
+pub use self::frames::LEND;
 use self::frames::Side;
+use self::lender::Lender;
 use self::owner::Owner;
-pub use self::regions::{Permission, RegionId};
+pub use self::regions::RegionId;
 use self::requester::Requester;
 pub use self::resources::{Resources, Traffic};
 pub use self::staging::StagingJob;
 use crate::access::Access;
 use crate::ids::OperationId;
+pub use crate::key::Permission;
 use crate::memory::Memory;
+use crate::offers::Offers;
 
 /// The kinds of frame that belong to this protocol.
 pub const KINDS: RangeInclusive<u8> = frames::OPEN..=frames::ATOMIC;
+/// Those that it has beyond them if both sides know advance grants.
+pub const ADVANCE_KINDS: RangeInclusive<u8> = LEND..=frames::RECALL;
 
 /// The transfers and atomics of one link, in both directions.
 #[derive(Debug, Default)]
@@ -65,6 +79,7 @@ pub struct Transfers {
 struct Machines {
     requester: Requester,
     owner: Owner,
+    lender: Lender,
 }
 
 impl Machines {
@@ -72,6 +87,7 @@ impl Machines {
         match side {
             Side::Requester => self.requester.fragment(slot),
             Side::Owner => self.owner.fragment(slot),
+            Side::Lender => None,
         }
     }
 
@@ -85,7 +101,7 @@ impl Machines {
         match (side, self.fragment(side, slot).map(|fragment| step(fragment, cx))) {
             (Side::Requester, Some(result)) => self.requester.advance(slot, result, cx),
             (Side::Owner, Some(result)) => self.owner.advance(slot, result, cx),
-            (_, None) => {}
+            _ => {}
         }
     }
 
@@ -157,15 +173,46 @@ impl Transfers {
             frames::GRANT => machines.requester.on_grant(slot, rest, cx),
             frames::DECLINE => match Side::receiving(head)? {
                 Side::Requester => machines.requester.on_decline(slot, cx),
-                Side::Owner => machines.owner.on_decline(slot, cx),
+                _ => machines.owner.on_decline(slot, cx),
             },
             frames::DATA => machines.on_data(head, rest.len(), Some(rest), cx),
             frames::RELEASE => machines.owner.on_release(head, cx),
             frames::ABORT => Ok(machines.owner.on_abort(slot, cx)),
             frames::DONE => machines.requester.on_done(head, rest, cx),
             frames::ATOMIC => owner::on_atomic(head, rest, cx),
+            frames::RETURN => machines.lender.on_return(slot, rest, cx),
+            frames::RECALL => Ok(machines.requester.borrower.on_recall(slot, cx.queues)),
             _ => Err(violation("a frame is not one of a transfer")),
         }
+    }
+
+    /// Grants what it can of `offers`. It returns what must then go out before the first frame of their
+    /// request, as one frame with it. That leaves room for at least 256 bytes on any transport.
+    pub fn lend(
+        &mut self,
+        offers: &Offers,
+        rma: &mut dyn Rma,
+        now: Time,
+        resources: &mut Resources,
+    ) -> Option<Payload> {
+        let (machines, mut cx) = self.split(resources)?;
+        machines.lender.lend(offers, rma, now, &mut cx)
+    }
+
+    /// Takes the grants off a [`LEND`] frame, and leaves their request in `rest`. An error ends the link.
+    pub fn on_lend(&mut self, head: Head, rest: &mut &[u8]) -> Result<()> {
+        self.machines.requester.borrower.on_lend(head.len.get(), rest)
+    }
+
+    /// Whether any grant that came with a call has yet to be returned.
+    #[inline]
+    pub fn has_borrowed(&self) -> bool {
+        self.machines.requester.borrower.is_busy()
+    }
+
+    /// Returns the grants of the calls whose slots are `over`, each as soon as no fragment uses it.
+    pub fn end_calls(&mut self, over: impl Fn(u16) -> bool) {
+        self.machines.requester.borrower.end_calls(over, &mut self.queues);
     }
 
     /// Where the `len` bytes after `head` belong, if they are data and that place is contiguous.
@@ -210,9 +257,10 @@ impl Transfers {
         FragmentId { side, slot, .. }: FragmentId,
         resources: &mut Resources,
     ) {
-        if let Some((machines, mut cx)) = self.split(resources)
-            && machines.fragment(side, slot).is_some_and(|it| it.is_revoked(cx.resources))
-        {
+        let Some((machines, mut cx)) = self.split(resources) else { return };
+        if side == Side::Lender {
+            machines.lender.interrupt(slot, &mut cx);
+        } else if machines.fragment(side, slot).is_some_and(|it| it.is_revoked(cx.resources)) {
             machines.step((side, slot), &mut cx, |_, _| Err(regions::revoked()));
         }
     }
@@ -229,7 +277,7 @@ impl Transfers {
             let rma = rma.as_deref_mut().map(|rma| rma as &mut dyn Rma);
             match side {
                 Side::Requester => machines.requester.start(slot, rma, now, &mut cx),
-                Side::Owner => machines.owner.start(slot, rma, now, &mut cx),
+                _ => machines.owner.start(slot, rma, now, &mut cx),
             }
         }
         machines.requester.open_fragments(rma, now, &mut cx);
@@ -266,7 +314,8 @@ impl Transfers {
 
     /// Whether either side has work outstanding.
     pub fn is_busy(&self) -> bool {
-        self.machines.requester.is_busy() || self.machines.owner.is_busy()
+        let Machines { requester, owner, lender } = &self.machines;
+        requester.is_busy() || owner.is_busy() || lender.is_busy() || self.has_borrowed()
     }
 
     /// Our transfers and atomics that have not ended.
@@ -294,6 +343,7 @@ impl Transfers {
         if let Some((machines, mut cx)) = self.split(resources) {
             machines.requester.close_fragments(&mut cx);
             machines.owner.close(&mut cx);
+            machines.lender.close(&mut cx);
         }
         self.machines.requester.fail_transfers(cause, &mut resources.regions);
     }

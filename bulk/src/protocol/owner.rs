@@ -11,9 +11,10 @@ use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
 
 use super::fragment::{Context, Fragment, Step};
 use super::frames::{self, ListedRange, Place, Side, done, flags, grant_to_wire, take_grant};
-use super::regions::{Permission, revoked};
+use super::regions::revoked;
 use super::resources::Resources;
 use super::staging::Ranges;
+use crate::key::Permission;
 use crate::memory::AtomicOp;
 
 #[derive(Debug, Default)]
@@ -128,7 +129,7 @@ impl Owner {
         }
         if let Step::Lent(_) = fragment.step {
             // The requester may be about to reuse the slot, so the owner must not speak first.
-            fragment.let_go(cx);
+            fragment.take_back(cx);
             fragment.step = Step::Recalled;
         } else {
             self.conclude(slot, Err(cause), true, cx);

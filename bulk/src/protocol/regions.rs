@@ -13,26 +13,18 @@ use slab::Slab;
 use super::directory::{Directory, Lease};
 use super::events::{Endpoints, Event, FragmentId};
 use crate::ids::OperationId;
-use crate::key::Key;
+use crate::key::{Key, Permission};
 use crate::memory::Memory;
 
 /// How long memory that could not be registered goes in messages, before it is tried again.
 const REGISTRATION_PAUSE: Duration = Duration::from_secs(5);
 
+/// The most registrations that a pool keeps for buffers that are not exposed now.
+const MAX_KEPT: usize = 4096;
+
 id! {
     /// Names memory in the engine's care.
     pub RegionId
-}
-
-/// What peers may do with exposed memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Permission {
-    /// Pull from it.
-    Read,
-    /// Push into it.
-    Write,
-    /// Apply atomics to its words.
-    Atomic,
 }
 
 /// Keeps a region in the table until it is given to [`Regions::unpin`].
@@ -50,13 +42,15 @@ struct Region {
     pins: Slab<Option<FragmentId>>,
     /// Whether it was lent over a link that ended with no proof that the grant did.
     stranded: bool,
+    /// Whether a grant of it ended without its borrower's word, so that its keys must die with it.
+    recalled: bool,
     registrations: Registrations,
 }
 
 impl Region {
     fn new(memory: Box<Memory>, life: Life) -> Self {
         let (pins, registrations) = Default::default();
-        Self { memory, life, pins, stranded: false, registrations }
+        Self { memory, life, pins, stranded: false, recalled: false, registrations }
     }
 
     /// A peer may yet reach it, so it must never be reused, not even after the engine is gone.
@@ -99,6 +93,10 @@ pub(super) struct Regions {
     leases: BTreeMap<RegionId, Lease>,
     /// How many mirrors there are in all, and their part of `quarantined`.
     mirrored: (u64, u64),
+    /// By endpoint, the grants that were taken back and that a peer may still try to use.
+    dead_keys: BTreeMap<usize, usize>,
+    /// How many registrations have been made.
+    pub registered: u64,
 }
 
 pub(super) fn revoked() -> Error {
@@ -259,6 +257,18 @@ impl Regions {
         self.due.push_back(Due::Recall(endpoint, conn, grant));
     }
 
+    /// Notes that a grant ends without its borrower's word. Until
+    /// [`forget_dead_key`](Self::forget_dead_key), no other memory may get its key.
+    pub fn kill_key(&mut self, pin: &Pin, endpoint: usize) {
+        self.table.get_mut(pin.region).expect(PINNED).recalled = true;
+        *self.dead_keys.entry(endpoint).or_default() += 1;
+    }
+
+    /// Notes that the borrower has let go after all, or that its link has ended.
+    pub fn forget_dead_key(&mut self, endpoint: usize) {
+        self.dead_keys.entry(endpoint).and_modify(|count| *count -= 1);
+    }
+
     pub fn tell(&mut self, event: Event) {
         self.due.push_back(Due::Tell(event));
     }
@@ -285,8 +295,14 @@ impl Regions {
         else {
             unreachable!("a region is released once, after it is retired")
         };
-        if !region.stranded && !deregister(std::mem::take(&mut region.registrations), endpoints) {
-            region.strand();
+        if !region.stranded {
+            let mut ending = std::mem::take(&mut region.registrations);
+            if !region.recalled {
+                keep_in_pools(&mut ending, &mut self.arenas, endpoints);
+            }
+            if !deregister(ending, endpoints) {
+                region.strand();
+            }
         }
         let stranded = region.stranded;
         let lease = self.leases.remove(&id).map(|lease| Lease { stranded, ..lease });
@@ -322,7 +338,8 @@ impl Regions {
     /// The registration that covers `segment` of a region, made on first use.
     ///
     /// As the local side, pool memory uses the pool's one registration. What is lent is always
-    /// registered by itself, because ending that registration is what shuts the peer out.
+    /// registered by itself, because ending that registration is what shuts the peer out. A pool's
+    /// buffer keeps that one for reading from one exposure to the next, until a peer must be shut out.
     ///
     /// # Safety
     ///
@@ -335,25 +352,56 @@ impl Regions {
         now: Time,
     ) -> Option<Registration> {
         let local = matches!(access, Access::LocalRead | Access::LocalWrite);
-        let (known, span, access) =
-            match self.arena_of(segment).filter(|_| local).map(|it| it.span()) {
-                Some(all) => {
-                    (&mut self.arenas.get_mut(&all.as_ptr().addr())?.1, all, Access::LocalWrite)
-                }
-                None => (&mut self.table.get_mut(pin.region)?.registrations, segment, access),
-            };
+        let all = self.arena_of(segment).map(|it| it.span());
+        let pool =
+            all.and_then(|all| self.arenas.get_mut(&all.as_ptr().addr())).map(|it| &mut it.1);
+        let (span, access) =
+            all.filter(|_| local).map_or((segment, access), |all| (all, Access::LocalWrite));
         let key = (endpoint, span.as_ptr().addr(), span.len(), access as u8);
-        let outcome = known.entry(key).or_insert(Err(Time::ZERO));
-        if outcome.is_err_and(|retry| retry <= now) {
+        let (known, pool) = match pool {
+            Some(pool) if local => (pool, None),
+            pool => (&mut self.table.get_mut(pin.region)?.registrations, pool),
+        };
+        let kept = || pool.and_then(|pool| pool.remove(&key)).unwrap_or(Err(Time::ZERO));
+        let outcome = known.entry(key).or_insert_with(kept);
+        // The device could give this memory a key that a late peer is about to use.
+        let unsafe_key = !local
+            && rma.reuses_keys()
+            && self.dead_keys.get(&endpoint).is_some_and(|count| *count > 0);
+        if outcome.is_err_and(|retry| retry <= now) && !unsafe_key {
             // SAFETY: the region or arena keeps the span valid, and deregisters it before letting
             // go. An arena is writable, and the caller promises as much of a region.
             *outcome = unsafe { rma.register(span, access) }.map_err(|error| {
                 log!(warn, %error, "memory could not be registered, and goes in messages");
                 now + REGISTRATION_PAUSE
             });
+            self.registered += u64::from(outcome.is_ok());
         }
         outcome.ok()
     }
+}
+
+/// Moves the registrations by which peers read a pool's buffers to that pool. Each replaces any that
+/// the buffer had with another length.
+fn keep_in_pools(
+    ending: &mut Registrations,
+    arenas: &mut BTreeMap<usize, (Arc<Arena>, Registrations)>,
+    endpoints: &mut impl Endpoints,
+) {
+    const READ: u8 = Access::RemoteRead as u8;
+    ending.retain(|&key @ (endpoint, address, _, access), registration| {
+        let Some((start, (arena, kept))) = arenas.range_mut(..=address).next_back() else {
+            return true;
+        };
+        let in_pool = address - start < arena.span().len();
+        if !in_pool || access != READ || registration.is_err() || kept.len() >= MAX_KEPT {
+            return true;
+        }
+        let same_buffer = (endpoint, address, 0, 0)..(endpoint, address + 1, 0, 0);
+        deregister(kept.extract_if(same_buffer, |key, _| key.3 == READ).collect(), endpoints);
+        kept.insert(key, *registration);
+        false
+    });
 }
 
 /// Returns whether every peer is shut out.

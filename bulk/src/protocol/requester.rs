@@ -9,6 +9,7 @@ use slab::Slab;
 use zerocopy::IntoBytes;
 use zerocopy::little_endian::U64;
 
+use super::borrower::Borrower;
 use super::cutter::{Cut, Cutter};
 use super::events::Event;
 use super::fragment::{Context, Fragment, Step};
@@ -31,6 +32,7 @@ pub(super) struct Requester {
     window: usize,
     /// Whether a fragment has ended since this was last asked.
     progressed: bool,
+    pub borrower: Borrower,
 }
 
 #[derive(Debug)]
@@ -51,6 +53,15 @@ struct Open {
     windowed: bool,
     /// Whether the owner is done with the slot, which is still ours until a copy or a read ends.
     answered: bool,
+    /// The number of the advance grant that it began with.
+    borrowed: Option<u16>,
+}
+
+impl Open {
+    /// Whether the owner has anything more to say about it.
+    fn awaits_owner(&self) -> bool {
+        !self.answered && self.fragment.unannounced.is_none()
+    }
 }
 
 impl Requester {
@@ -130,6 +141,7 @@ impl Requester {
             return Err(Error::new(ErrorKind::Revoked, text));
         }
         let slot = self.open.vacant_key() as u16;
+        let mut borrowed = None;
         let (opened, more) = match *action {
             Action::Atomic { op, width, offset, operands } => {
                 let (place, operands) =
@@ -151,7 +163,16 @@ impl Requester {
                     local.and_then(|it| cx.resources.regions.get(it)).expect("a copy has memory");
                 let direct = cx.resources.direct_access(cx.path.direct, memory);
                 let mut cutter = transfer.cutter;
-                let cut = cutter.cut(extents, facts, memory, direct, cx.path.lists)?;
+                let find = |offset| self.borrower.find(key, facts.direction, offset);
+                // Only the owner can vouch for a checksum.
+                let ahead = direct.ok().filter(|_| self.borrower.is_busy() && !checksum);
+                let cut = match ahead
+                    .and_then(|it| cutter.cut_borrowed(extents, facts, memory, it, find))
+                {
+                    None => cutter.cut(extents, facts, memory, direct, cx.path.lists)?,
+                    cut => cut,
+                };
+                borrowed = cut.as_ref().and_then(|cut| Some(cut.borrowed?.number));
                 if let Some(Cut { way: Way::Messages, len, ref list, .. }) = cut {
                     let staged = memory.backing().is_some() || !list.is_empty();
                     let crowded = staged && cx.resources.staging.is_crowded();
@@ -188,7 +209,14 @@ impl Requester {
         match opened {
             Some((fragment, windowed, begun)) => {
                 self.window += if windowed { fragment.len } else { 0 };
-                self.open.insert(Open { fragment, transfer: id, windowed, answered: false });
+                borrowed.into_iter().for_each(|number| self.borrower.begin_use(number));
+                self.open.insert(Open {
+                    fragment,
+                    transfer: id,
+                    windowed,
+                    answered: false,
+                    borrowed,
+                });
                 self.advance(slot, begun, cx);
             }
             None => self.finish_if_done(id, 0, &mut cx.resources.regions),
@@ -265,7 +293,7 @@ impl Requester {
     }
 
     fn unanswered(&mut self, slot: u16) -> Result<&mut Open> {
-        let open = self.open.get_mut(slot.into()).filter(|open| !open.answered);
+        let open = self.open.get_mut(slot.into()).filter(|open| open.awaits_owner());
         open.ok_or_else(|| violation("an answer to no fragment"))
     }
 
@@ -280,6 +308,7 @@ impl Requester {
             }
             (_, Step::Sending(sent)) if sent == fragment.len => fragment.step = Step::Finishing,
             (_, Step::Stored) => self.end(slot, Some(0), cx),
+            (_, Step::Moved) if fragment.unannounced.is_some() => self.end(slot, Some(0), cx),
             // Only a checksum makes us wait for the owner.
             (_, Step::Moved) => {
                 let confirm = fragment.wants_checksum();
@@ -292,14 +321,15 @@ impl Requester {
 
     /// Stops a fragment as soon as that is safe, and tells the owner.
     pub fn interrupt(&mut self, slot: u16, cause: Error, cx: &mut Context<'_>) {
-        let Open { fragment, answered, .. } = &mut self.open[slot.into()];
+        let open = &mut self.open[slot.into()];
+        let (awaits_owner, fragment) = (open.awaits_owner(), &mut open.fragment);
         if fragment.put_off(&cause, cx) {
             return;
         }
-        if *answered {
+        if !awaits_owner {
             self.end(slot, None, cx);
         } else if fragment.step != Step::Aborting {
-            fragment.let_go(cx);
+            fragment.take_back(cx);
             fragment.step = Step::Aborting;
             fragment.tell_peer(frames::ABORT, 0, &[], cx);
         }
@@ -307,7 +337,11 @@ impl Requester {
 
     /// Frees a slot. A fragment that succeeded has a value, which matters for an atomic.
     fn end(&mut self, slot: u16, value: Option<u64>, cx: &mut Context<'_>) {
-        let Open { fragment, transfer: id, windowed, .. } = self.open.remove(slot.into());
+        let Open { fragment, transfer: id, windowed, borrowed, .. } = self.open.remove(slot.into());
+        if let Some(number) = borrowed {
+            let moved = value.and(fragment.unannounced).map_or(0, |_| fragment.len as u64);
+            self.borrower.end_use(number, moved, cx.queues);
+        }
         self.window -= if windowed { fragment.len } else { 0 };
         self.progressed = true;
         fragment.end(value.is_some(), cx);
@@ -329,6 +363,7 @@ impl Requester {
 
     pub fn close_fragments(&mut self, cx: &mut Context<'_>) {
         self.open.drain().for_each(|open| open.fragment.end_with_link(cx));
+        self.borrower = Borrower::default();
     }
 
     pub fn fail_transfers(&mut self, cause: &Error, regions: &mut Regions) {
@@ -338,7 +373,8 @@ impl Requester {
     }
 }
 
-/// Sends the `OPEN` frame of a fragment, and begins its messages if that is how it goes.
+/// Sends the `OPEN` frame of a fragment, and begins its messages if that is how it goes. One with
+/// an advance grant needs no frame.
 fn open(
     fragment: &mut Fragment,
     direction: Direction,
@@ -348,6 +384,10 @@ fn open(
     now: Time,
     cx: &mut Context<'_>,
 ) -> Result<()> {
+    if let Some(borrowed) = cut.borrowed {
+        fragment.unannounced = Some(place);
+        return fragment.use_grant(borrowed.grant, rma.map(|rma| rma as &mut dyn Rma), now, cx);
+    }
     let offer =
         rma.filter(|_| matches!(cut.way, Way::Offer(_))).and_then(|it| fragment.lend(it, now, cx));
     let flags = (u8::from(direction == Direction::Push) * flags::PUSH)

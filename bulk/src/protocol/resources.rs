@@ -9,10 +9,10 @@ use petasos_na::table::Table;
 
 use super::directory::{Directory, Lease};
 use super::events::{Endpoints, Event, FragmentId};
-use super::regions::{Permission, Pin, RegionId, Regions};
+use super::regions::{Pin, RegionId, Regions};
 use super::staging::{Staging, StagingJob};
 use crate::ids::OperationId;
-use crate::key::Key;
+use crate::key::{Key, Permission};
 use crate::memory::Memory;
 
 /// What transfers have done, and what they hold now. `petasos::Counters` explains each.
@@ -23,10 +23,19 @@ pub struct Traffic {
     pub bytes_sent: u64,
     pub bytes_direct: u64,
     pub fallbacks: u64,
+    pub registrations: u64,
     pub stale_completions: u64,
     pub fragments: u64,
     pub regions: u64,
     pub quarantined_bytes: u64,
+}
+
+impl Traffic {
+    /// Counts bytes that came into our memory, or left it. A peer may have supplied the number.
+    pub(super) fn count(&mut self, received: bool, len: u64) {
+        let total = if received { &mut self.bytes_received } else { &mut self.bytes_sent };
+        *total = total.saturating_add(len);
+    }
 }
 
 /// Regions, staging buffers, and the one-sided operations that providers are doing.
@@ -156,7 +165,8 @@ impl Resources {
     /// The counts as they stand.
     pub fn traffic(&self) -> Traffic {
         let (regions, quarantined_bytes) = self.regions.own();
-        Traffic { regions, quarantined_bytes, ..self.traffic }
+        let registrations = self.regions.registered;
+        Traffic { regions, quarantined_bytes, registrations, ..self.traffic }
     }
 
     /// The one-sided access that `memory` may have of a link's, or why it has none.

@@ -70,6 +70,17 @@ impl Callee {
         self.serving
     }
 
+    /// Whether this call has yet to be answered.
+    pub fn is_serving(&self, (slot, call): (u16, u64)) -> bool {
+        matches!(self.slots.get(usize::from(slot)), Some(Slot::Serving { serial, .. }) if *serial == call)
+    }
+
+    /// Whether `slot` has a call that is arriving or being served.
+    pub fn has_call(&self, slot: u16) -> bool {
+        matches!(self.slots.get(usize::from(slot)), Some(Slot::Serving { .. }))
+            || self.incoming.as_ref().is_some_and(|entry| entry.0.head.slot == slot)
+    }
+
     pub fn is_busy(&self) -> bool {
         self.serving > 0 || self.incoming.is_some()
     }

@@ -9,9 +9,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::hint::cold_path;
 
-use petasos_bulk::OperationId;
+use petasos_bulk::protocol::Transfers;
+use petasos_bulk::{Offers, OperationId};
 use petasos_na::frame::{Head, violation};
-use petasos_na::provider::Time;
+use petasos_na::provider::{MIN_FRAME, Time};
 use petasos_na::{Error, ErrorKind, Payload, Result};
 use slab::Slab;
 use zerocopy::IntoBytes;
@@ -65,7 +66,7 @@ pub(super) struct Caller {
     /// Each call that the peer has not answered.
     slots: Slab<Slot>,
     /// Calls that wait for the handshake, for credit or for room, oldest first.
-    queue: BTreeMap<OperationId, (Outbound, Payload)>,
+    queue: BTreeMap<OperationId, (Outbound, Payload, Offers)>,
     /// Those of them that are nested, by depth.
     nested: BTreeSet<(u8, OperationId)>,
     /// The peer's grant, and one more for each slot that is taken from the reserve.
@@ -150,15 +151,15 @@ impl Caller {
     }
 
     /// Has a call wait for its turn of sending.
-    pub fn enqueue(&mut self, call: Outbound, payload: Payload) {
+    pub fn enqueue(&mut self, call: Outbound, payload: Payload, offers: Offers) {
         if call.depth > 0 {
             self.nested.insert((call.depth, call.id));
         }
-        self.queue.insert(call.id, (call, payload));
+        self.queue.insert(call.id, (call, payload, offers));
     }
 
-    fn dequeue(&mut self, id: OperationId) -> Option<(Outbound, Payload)> {
-        self.queue.remove(&id).inspect(|(call, _)| _ = self.nested.remove(&(call.depth, id)))
+    fn dequeue(&mut self, id: OperationId) -> Option<(Outbound, Payload, Offers)> {
+        self.queue.remove(&id).inspect(|(call, ..)| _ = self.nested.remove(&(call.depth, id)))
     }
 
     /// The head of a call in the next slot.
@@ -174,8 +175,14 @@ impl Caller {
     }
 
     /// Sends one frame of a request, or ends a call. Returns roughly how many bytes that was, and 0
-    /// only if it did nothing.
-    pub fn pump(&mut self, outbox: &mut Outbox, wire: &mut impl Wire, cx: &mut Context) -> usize {
+    /// only if it did nothing. `lender` is given if requests may bring grants.
+    pub fn pump(
+        &mut self,
+        lender: Option<&mut Transfers>,
+        outbox: &mut Outbox,
+        wire: &mut impl Wire,
+        cx: &mut Context,
+    ) -> usize {
         if let Some(outgoing) = &mut self.outgoing {
             let sent = outgoing.send(Head::bare(frames::REQUEST_MORE, outgoing.slot), outbox, wire);
             let left =
@@ -183,7 +190,8 @@ impl Caller {
             cx.events.extend(left.filter(|slot| slot.one_way).map(|slot| Event::Left(slot.id)));
             return sent;
         }
-        let Some((call, payload)) = self.next_to_send().and_then(|id| self.dequeue(id)) else {
+        let Some((call, payload, offers)) = self.next_to_send().and_then(|id| self.dequeue(id))
+        else {
             return 0;
         };
         let len = payload.len();
@@ -192,8 +200,13 @@ impl Caller {
             too_large(len, self.max_message, "peer")
         } else if from_reserve && self.is_reserved(call.depth) {
             too_deep("limits.max_calls_per_peer")
-        } else if let Some(sent) = outbox.send(wire, self.head(&call, len, cx).as_bytes(), &payload)
-        {
+        } else if let Some(sent) = begin_request(
+            (self.head(&call, len, cx), &payload),
+            lender.map(|it| (it, &offers)),
+            outbox,
+            wire,
+            cx,
+        ) {
             let slot =
                 self.slots.insert(Slot { from_reserve, ..Slot::of(&call, weight(len)) }) as u16;
             self.weight += weight(len);
@@ -208,7 +221,7 @@ impl Caller {
             }
             return size_of::<RequestHead>() + sent;
         } else {
-            self.enqueue(call, payload);
+            self.enqueue(call, payload, offers);
             return 0;
         };
         cx.events.push_back(Event::Failed(call.id, refusal, false));
@@ -222,7 +235,8 @@ impl Caller {
     /// The oldest call if there is credit for it, or else the oldest of a depth that needs none. One
     /// that can never be sent is next too.
     fn next_to_send(&self) -> Option<OperationId> {
-        let (&first, (_, payload)) = self.queue.first_key_value().filter(|_| self.credits > 0)?;
+        let (&first, (_, payload, _)) =
+            self.queue.first_key_value().filter(|_| self.credits > 0)?;
         if self.has_credit(payload.len()) || payload.len() > self.max_message {
             return Some(first);
         }
@@ -330,6 +344,26 @@ impl Caller {
         cx.events
             .extend(all.map(|(id, may_have_run)| Event::Failed(id, cause.clone(), may_have_run)));
     }
+}
+
+/// Sends the first frame of a request, with the grants that can be given for it. Returns how many of
+/// its bytes that took, unless it has to wait.
+fn begin_request(
+    (head, bytes): (RequestHead, &[u8]),
+    lending: Option<(&mut Transfers, &Offers)>,
+    outbox: &mut Outbox,
+    wire: &mut impl Wire,
+    cx: &mut Context,
+) -> Option<usize> {
+    let lending = lending.filter(|(_, offers)| !offers.is_empty() && outbox.is_clear());
+    let grants =
+        lending.and_then(|(it, offers)| it.lend(offers, wire.rma()?, cx.now, &mut cx.bulk));
+    let Some(mut frame) = grants else { return outbox.send(wire, head.as_bytes(), bytes) };
+    // The grants are out, so this frame must be one that can be queued if the wire is full.
+    frame.extend_from_slice(head.as_bytes());
+    let part = &bytes[..bytes.len().min(MIN_FRAME - frame.len())];
+    outbox.send_short(wire, &frame, part);
+    Some(part.len())
 }
 
 fn unasked() -> Error {

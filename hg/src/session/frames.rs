@@ -31,7 +31,9 @@ pub mod features {
     pub const NESTING: u64 = 1;
     /// A fragment of a transfer may be a list of ranges.
     pub const RANGE_LISTS: u64 = 2;
-    pub const ALL: u64 = NESTING | RANGE_LISTS;
+    /// A request may bring grants for the handles in it.
+    pub const ADVANCES: u64 = 4;
+    pub const ALL: u64 = NESTING | RANGE_LISTS | ADVANCES;
 }
 
 /// The depth of a call that is nested this deeply, or more. One that no handler made has depth 0.

@@ -15,9 +15,9 @@ mod peer;
 #[cfg(test)]
 mod tests;
 
-use petasos_bulk::OperationId;
 use petasos_bulk::protocol::{self, Path, Resources, Transfers};
 use petasos_bulk::shares::Tenant;
+use petasos_bulk::{Offers, OperationId};
 use petasos_na::frame::{Head, take, violation};
 use petasos_na::provider::{MIN_FRAME, PLACED_HEAD};
 use petasos_na::{Error, Payload, Result};
@@ -49,6 +49,9 @@ pub(crate) struct Session {
     tenant: Tenant,
     /// Whether the peer is this engine itself.
     own: bool,
+    /// Whether both sides know advance grants, and whether this side's transport gives any.
+    advances: bool,
+    lends: bool,
     outbox: Outbox,
     caller: Caller,
     callee: Callee,
@@ -109,6 +112,8 @@ impl Session {
         };
         self.caller.establish(greeting.credits, greeting.max_message, nesting);
         self.callee.establish(greeting.max_message, nesting);
+        self.advances = greeting.features & features::ADVANCES != 0;
+        self.lends = self.advances && path.direct.is_some_and(|direct| direct.max_advance > 0);
         let lists = greeting.features & features::RANGE_LISTS != 0;
         self.transfers.establish(Path { lists, incarnation: greeting.incarnation, ..path });
         (self.phase, self.own) = (Phase::Ready, own);
@@ -153,12 +158,23 @@ impl Session {
     /// Acts on any frame, with more steps than those two. It may leave something to send. An error
     /// ends the link.
     pub fn handle_frame(&mut self, frame: &[u8], cx: &mut Context) -> Result<Option<Arrival>> {
+        let arrival = self.act_on(frame, cx)?;
+        // A request that is refused, or cancelled as it arrives, gets no other answer.
+        if arrival.is_none() && self.transfers.has_borrowed() {
+            self.transfers.end_calls(|slot| !self.callee.has_call(slot));
+            self.outbox.append(self.transfers.control_frames());
+        }
+        Ok(arrival)
+    }
+
+    fn act_on(&mut self, frame: &[u8], cx: &mut Context) -> Result<Option<Arrival>> {
         self.liveness.on_frame(true);
         let mut rest = frame;
         let head: Head = take(&mut rest)?;
         let request = |call: Option<_>| call.map(|(call, bytes)| Arrival::Request(call, bytes));
+        let kinds = if self.advances { protocol::ADVANCE_KINDS } else { protocol::KINDS };
         match (head.kind, &mut self.phase) {
-            (kind, _) if kind == 0 || kind > *protocol::KINDS.end() => {
+            (kind, _) if kind == 0 || kind > *kinds.end() => {
                 return Err(frames::unknown(head));
             }
             (frames::BYE, _) => {
@@ -172,6 +188,14 @@ impl Session {
             }
             (frames::HELLO | frames::PROOF, _) => return Err(violation("a second handshake")),
             (frames::REQUEST, _) => {
+                return self.callee.on_request(head, rest, &mut self.outbox, cx).map(request);
+            }
+            (protocol::LEND, _) => {
+                self.transfers.on_lend(head, &mut rest)?;
+                let head: Head = take(&mut rest)?;
+                if head.kind != frames::REQUEST {
+                    return Err(violation("grants came without a request"));
+                }
                 return self.callee.on_request(head, rest, &mut self.outbox, cx).map(request);
             }
             (frames::REQUEST_MORE, _) => {
@@ -243,8 +267,21 @@ impl Session {
     }
 
     /// Has any call wait for its turn of sending. It ends with a reply or an event.
-    pub fn call(&mut self, call: Outbound, payload: Payload) {
-        self.caller.enqueue(call, payload);
+    pub fn call(&mut self, call: Outbound, payload: Payload, offers: Offers) {
+        self.caller.enqueue(call, payload, offers);
+    }
+
+    /// Whether a call that waits for its turn can bring grants.
+    pub fn may_lend(&self) -> bool {
+        self.lends
+    }
+
+    /// Returns the grants that came with a call, ahead of its answer.
+    #[inline(never)]
+    fn return_grants(&mut self, call: (u16, u64)) {
+        if self.callee.is_serving(call) {
+            self.transfers(|transfers| transfers.end_calls(|slot| slot == call.0));
+        }
     }
 
     /// Gives a call up, and returns whether it may have run.
@@ -262,16 +299,21 @@ impl Session {
         wire: &mut impl Wire,
         cx: &mut Context,
     ) -> bool {
+        if self.transfers.has_borrowed() {
+            self.return_grants(call);
+        }
         self.callee.reply(call, payload, &mut self.outbox, wire, cx)
     }
 
     /// Answers it with `error` instead.
     pub fn fail(&mut self, call: (u16, u64), error: &Error) {
+        self.return_grants(call);
         self.callee.fail(call, error, &mut self.outbox);
     }
 
     /// Answers all of the peer's calls with `error`.
     pub fn fail_all(&mut self, error: &Error) {
+        self.transfers(|transfers| transfers.end_calls(|_| true));
         self.callee.fail_all(error, &mut self.outbox);
     }
 
@@ -282,7 +324,8 @@ impl Session {
         loop {
             self.transfers(|transfers| transfers.advance(wire.rma(), cx.now, &mut cx.bulk));
             let controls = self.outbox.pump(wire);
-            let messages = self.caller.pump(&mut self.outbox, wire, cx)
+            let lender = self.lends.then_some(&mut self.transfers);
+            let messages = self.caller.pump(lender, &mut self.outbox, wire, cx)
                 + self.callee.pump(&mut self.outbox, wire, cx);
             let mut sent = controls + messages;
             // Data goes on by itself for as long as nothing else has anything to send.

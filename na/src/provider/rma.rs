@@ -2,7 +2,8 @@
 //!
 //! The owner of memory checks a peer's key, range and permission, and only then lends the range:
 //! it sends a [`Grant`], with which the peer reads or writes it. Handles therefore hold nothing
-//! that depends on a provider, and memory is registered only where it is used.
+//! that depends on a provider, and memory is registered only where it is used. A grant may go out with
+//! the call that carries the handle, and then serves any number of operations on parts of its range.
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -41,6 +42,8 @@ pub struct Direct {
     pub threshold: usize,
     /// The longest single operation.
     pub max_len: usize,
+    /// The same for one on a grant that came with a call. With 0, no grant is sent that way.
+    pub max_advance: usize,
     /// What a GET's remote address and length must be multiples of. The engine needs 1: wrap any
     /// other provider in chained GET.
     pub get_alignment: usize,
@@ -104,7 +107,7 @@ pub struct Grant {
     pub extra: u64,
 }
 
-/// One-sided access. A connection has at most 128 grants and 128 operations at a time.
+/// One-sided access. A connection has at most 192 grants and 128 operations at a time.
 ///
 /// # Safety
 ///
@@ -114,6 +117,12 @@ pub struct Grant {
 pub unsafe trait Rma {
     /// The limits and the fence. They never change.
     fn direct(&self) -> Direct;
+
+    /// Whether a new registration can get the key of one that has ended. The engine then registers
+    /// nothing for peers while a link that is up may still use such a key.
+    fn reuses_keys(&self) -> bool {
+        false
+    }
 
     /// Registers `span`. After an error the engine uses messages for that memory.
     ///

@@ -77,6 +77,7 @@ impl Profile {
                 put: fence == Fence::Revoke,
                 threshold,
                 max_len: endpoint.max_msg_size.min(max_len),
+                max_advance: endpoint.max_msg_size.min(max_len),
                 get_alignment: 1,
             }),
         }

@@ -147,7 +147,8 @@ impl Link {
 unsafe impl Layer for Framed {
     fn direct(&self, _: Option<Direct>) -> Option<Direct> {
         let (fence, max_len) = (Fence::Revoke, 1 << 30);
-        Some(Direct { fence, put: false, threshold: 0, max_len, get_alignment: 1 })
+        // The owner serves each GET, so an advance grant would not let it stay away.
+        Some(Direct { fence, put: false, threshold: 0, max_len, max_advance: 0, get_alignment: 1 })
     }
 
     fn work(&mut self, below: &mut dyn Provider, above: &mut dyn Sink) {

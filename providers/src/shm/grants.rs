@@ -186,7 +186,14 @@ fn read_process(pid: u32, local: Span, remote: Grant) -> io::Result<()> {
 unsafe impl Rma for Shm {
     fn direct(&self) -> Direct {
         let (fence, max_len) = (Fence::Revoke, usize::MAX);
-        Direct { fence, put: false, threshold: THRESHOLD, max_len, get_alignment: 1 }
+        Direct {
+            fence,
+            put: false,
+            threshold: THRESHOLD,
+            max_len,
+            max_advance: max_len,
+            get_alignment: 1,
+        }
     }
 
     unsafe fn register(&mut self, _span: Span, _access: Access) -> Result<Registration> {

@@ -74,10 +74,17 @@ impl SimFabric {
         }
     }
 
-    /// The limits are low, so that small transfers meet both of them.
+    /// The limits are low, so that small transfers meet them. Advance grants have a real fabric's.
     pub(super) fn direct(self) -> Option<Direct> {
         let (fence, put) = (self.fence()?, self == Self::ReadWrite);
-        Some(Direct { fence, put, threshold: 1024, max_len: 64 << 10, get_alignment: 1 })
+        Some(Direct {
+            fence,
+            put,
+            threshold: 1024,
+            max_len: 64 << 10,
+            max_advance: 4 << 20,
+            get_alignment: 1,
+        })
     }
 }
 

@@ -163,6 +163,7 @@ impl State {
             return Err(Full);
         }
         end.in_flight += len;
+        self.dialers_frames += u64::from(id.0 & 1 == 0);
         self.node(node).unflushed.push((id, parts.concat()));
         Ok(())
     }

@@ -65,6 +65,8 @@ pub struct Audit {
     pub loans: usize,
     /// One-sided operations in flight.
     pub operations: usize,
+    /// Frames sent so far by the side of each link that dialed.
+    pub dialers_frames: u64,
 }
 
 impl Network {
@@ -129,6 +131,7 @@ impl Network {
             violation: state.violation,
             connections: state.ends.len(),
             registrations: state.nodes.values().map(|node| node.registrations.len()).sum(),
+            dialers_frames: state.dialers_frames,
             loans: state.grants.len(),
             operations: state.nodes.values().map(|node| node.operations.len()).sum(),
         }

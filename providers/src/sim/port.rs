@@ -157,6 +157,10 @@ unsafe impl Rma for Port {
         self.fabric.direct().expect("only then is it offered")
     }
 
+    fn reuses_keys(&self) -> bool {
+        self.fabric == SimFabric::ReadWrite
+    }
+
     unsafe fn register(&mut self, span: Span, access: Access) -> Result<Registration> {
         self.network.lock().register(self.node, span, access)
     }

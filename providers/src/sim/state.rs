@@ -43,6 +43,8 @@ pub(super) struct State {
     pub violation: Option<&'static str>,
     /// Takes in everything that is reported, so that two runs can be compared.
     pub history: DefaultHasher,
+    /// The frames that have been sent by the ends that dialed.
+    pub dialers_frames: u64,
     serial: u64,
 }
 
@@ -96,6 +98,7 @@ impl State {
             partitions: BTreeSet::new(),
             violation: None,
             history: DefaultHasher::new(),
+            dialers_frames: 0,
             serial: 0,
         }
     }

@@ -1,5 +1,6 @@
 //! The engine on a simulated network: single faults, and seeded runs that mix them all.
 
+mod advances;
 mod crowd;
 mod daemon;
 mod deadlocks;

@@ -17,7 +17,14 @@ pub const MAX_LEN: usize = 8192;
 
 pub fn direct(fence: Fence) -> Direct {
     let put = fence == Fence::Revoke;
-    Direct { fence, put, threshold: THRESHOLD, max_len: MAX_LEN, get_alignment: 1 }
+    Direct {
+        fence,
+        put,
+        threshold: THRESHOLD,
+        max_len: MAX_LEN,
+        max_advance: MAX_LEN,
+        get_alignment: 1,
+    }
 }
 
 /// What both sides have lent, by key.

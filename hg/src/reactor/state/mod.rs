@@ -160,6 +160,7 @@ impl State {
             bytes_sent: traffic.bytes_sent,
             bytes_direct: traffic.bytes_direct,
             fallbacks: traffic.fallbacks,
+            registrations: traffic.registrations,
             stale_completions: traffic.stale_completions,
             links: links.table.len() as u64,
             pending: operations.len() as u64,

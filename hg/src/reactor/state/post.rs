@@ -66,7 +66,7 @@ impl Outgoing {
     #[inline]
     pub fn reset(&mut self) {
         self.payload.reset();
-        self.offers = Offers;
+        self.offers = Offers::default();
     }
 }
 
@@ -148,7 +148,7 @@ impl<'a> Post<'a> {
     /// Sends a request. It yields the reply; or nothing, once a one-way request has left.
     #[inline(never)]
     pub fn call(self, call: &mut Outgoing) -> OperationId {
-        let Outgoing { target, name, one_way, ref mut payload, .. } = *call;
+        let Outgoing { target, name, one_way, ref mut payload, ref offers } = *call;
         self.state.parts.counters.calls_started += 1;
         if !self.may_start() {
             return self.refuse_call(name, one_way, too_many_for_peer);
@@ -175,12 +175,13 @@ impl<'a> Post<'a> {
             one_way,
             depth,
         };
-        if link.session.can_call_at_once(payload.len()) {
+        let grants = !offers.is_empty() && link.session.may_lend();
+        if !grants && link.session.can_call_at_once(payload.len()) {
             let wire: &mut dyn Wire = &mut endpoints.outlet(link.connection, cx.now);
             operation.slot = Some(link.session.call_at_once(&call, payload, wire, cx));
             cx.events.extend(one_way.then_some(Event::Left(id)));
         } else {
-            link.session.call(call, std::mem::take(payload));
+            link.session.call(call, std::mem::take(payload), offers.clone());
             link.mark_dirty(&mut links.agenda);
         }
         link.watch(&mut links.agenda, cx.now);

@@ -102,7 +102,7 @@ impl End {
             let slot = self.session.call_at_once(&call, &message(len), &mut self.wire, &self.cx);
             self.update(id, if one_way { State::Left } else { State::Sent(slot) });
         } else {
-            self.session.call(call, message(len).into());
+            self.session.call(call, message(len).into(), Default::default());
         }
         id
     }

@@ -65,6 +65,12 @@ unsafe impl Rma for Port {
         self.profile.direct.expect("only then is it offered")
     }
 
+    fn reuses_keys(&self) -> bool {
+        // A verbs device has 32 bits, of which it changes only 8 when it uses an entry again.
+        let protocol = self.device.info.endpoint().protocol;
+        matches!(protocol, FI_PROTO_RDMA_CM_IB_RC | FI_PROTO_IWARP)
+    }
+
     unsafe fn register(&mut self, span: Span, access: Access) -> Result<Registration> {
         let may_put = self.direct().put;
         let (flags, is_local) = match access {
