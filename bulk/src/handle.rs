@@ -41,6 +41,8 @@ pub struct Handle {
     pub(crate) len: u64,
     pub(crate) kind: MemoryKind,
     pub(crate) inline: Inline,
+    /// Whether a request that carries it is to bring a grant. That is so only at its owner.
+    offered: bool,
 }
 
 /// A handle is one string of bytes: this, the address, and then any inline data.
@@ -67,7 +69,14 @@ impl Handle {
         kind: MemoryKind,
         inline: Inline,
     ) -> Self {
-        Self { owner, addr, key, narrowed: false, offset: 0, len: key.len.get(), kind, inline }
+        let len = key.len.get();
+        Self { owner, addr, key, narrowed: false, offset: 0, len, kind, inline, offered: false }
+    }
+
+    /// Sets whether a request that carries it, or a slice of it, is to bring a grant.
+    #[must_use]
+    pub fn offered(self, offered: bool) -> Self {
+        Self { offered: offered && self.kind == MemoryKind::Host, ..self }
     }
 
     /// The incarnation of its owner.
@@ -133,7 +142,7 @@ impl Handle {
         buffer.extend_from_slice(addr.as_bytes());
         let bare = buffer.len();
         self.inline.attach(self.offset, self.len, |data| buffer.extend_from_slice(data));
-        if buffer.len() == bare && self.kind == MemoryKind::Host && self.len > 0 {
+        if self.offered && buffer.len() == bare && self.len > 0 {
             let (key, offset, len) = (self.key, self.offset, self.len);
             let offer = |permission| Offers::note(Offer { key, offset, len, permission });
             match purpose {
@@ -176,6 +185,7 @@ impl Handle {
             len,
             kind: MemoryKind::from_code(encoded.kind),
             inline: Inline::received(inline, offset),
+            offered: false,
         })
     }
 }

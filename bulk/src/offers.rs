@@ -14,7 +14,7 @@ thread_local! {
     static NOTED: Cell<ManuallyDrop<Option<Offers>>> = const { Cell::new(ManuallyDrop::new(None)) };
 }
 
-/// What one handle opens. Only its owner can tell whether the key is good.
+/// What one handle opens, unless its memory has been reclaimed or is another engine's.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Offer {
     pub key: Key,

@@ -26,6 +26,13 @@ conformance! {
     verbs_ud, |mode| verbs("verbs+ud", mode)
 }
 
+#[test]
+#[ignore = "needs Soft-RoCE: scripts/test-fabrics runs it"]
+fn verbs_rc_handler_pulls_and_pushes_while_the_owner_computes() {
+    let rig = patient(verbs("verbs+rc", Mode::Background));
+    conformance::absence::handler_needs_nothing_of_the_owner(&rig, true);
+}
+
 /// Servers listen at `PETASOS_VERBS_HOST`, or else at the first device.
 fn verbs(scheme: &str, mode: Mode) -> Rig {
     let host = std::env::var("PETASOS_VERBS_HOST").unwrap_or_default();

@@ -5,6 +5,7 @@ use petasos_na::provider::{ConnId, Direct, Rma};
 
 use super::directory::Lease;
 use super::frames::Side;
+use super::regions::RegistrationJob;
 use crate::ids::{LinkId, OperationId};
 use crate::memory::Memory;
 
@@ -56,6 +57,8 @@ pub enum Event {
     Failed(OperationId, Error, bool),
     /// A fragment's region was retired: call [`Transfers::interrupt`](super::Transfers::interrupt).
     Interrupt(FragmentId),
+    /// Memory is to be registered, outside the lock.
+    Register(RegistrationJob),
     /// This core has a mirror of a region that was retired: call its
     /// [`retire_mirror`](super::Resources::retire_mirror).
     Mirrored(usize, Lease),

@@ -4,6 +4,7 @@
 //! calls. So memory that is reclaimed is never touched by messages that were already under way.
 
 use std::collections::VecDeque;
+use std::task::Poll;
 
 use petasos_na::frame::{Head, violation};
 use petasos_na::provider::{
@@ -35,6 +36,33 @@ pub(super) struct Context<'a> {
     pub resources: &'a mut Resources,
     pub path: &'a Path,
     pub queues: &'a mut Queues,
+}
+
+impl Context<'_> {
+    /// The registration with which we lend the memory at an offset of a region, or else move it
+    /// ourselves, if this link allows that. `Pull` means that the bytes come into it.
+    pub fn registration(
+        &mut self,
+        place: (RegionId, u64),
+        (lending, direction): (bool, Direction),
+        rma: &mut dyn Rma,
+        now: Time,
+    ) -> Poll<Option<Registration>> {
+        let (access, is_put) = match (lending, direction) {
+            (true, Direction::Push) => (Access::RemoteRead, false),
+            (true, Direction::Pull) => (Access::RemoteWrite, true),
+            (false, Direction::Push) => (Access::LocalRead, true),
+            (false, Direction::Pull) => (Access::LocalWrite, false),
+        };
+        let memory = self.resources.regions.get(place.0);
+        let direct = memory.and_then(|it| self.resources.direct_access(self.path.direct, it).ok());
+        // A peer writes one-sidedly only where revoking is a real fence.
+        if direct.is_some_and(|direct| !is_put || direct.put && direct.fence == Fence::Revoke) {
+            self.resources.regions.registration(place, access, (self.path, rma), now)
+        } else {
+            Poll::Ready(None)
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -273,28 +301,24 @@ impl Fragment {
         now: Time,
         cx: &mut Context<'_>,
     ) -> Option<(Registration, Span)> {
-        let (pin, memory) = (self.pin.as_ref()?, self.memory(cx.resources)?);
-        let direct = cx.resources.direct_access(cx.path.direct, memory).ok()?;
-        let (segment, span) = memory.locate(self.offset(), self.len)?;
-        let (access, is_put) = match (lending, self.direction) {
-            (true, Direction::Push) => (Access::RemoteRead, false),
-            (true, Direction::Pull) => (Access::RemoteWrite, true),
-            (false, Direction::Push) => (Access::LocalRead, true),
-            (false, Direction::Pull) => (Access::LocalWrite, false),
-        };
-        // A peer writes one-sidedly only where revoking is a real fence.
-        let allowed = !is_put || direct.put && direct.fence == Fence::Revoke;
+        let (place, direct) = ((self.pin.as_ref()?.region(), self.offset()), cx.path.direct?);
+        let (_, span) = self.memory(cx.resources)?.locate(self.offset(), self.len)?;
         let longest = if self.unannounced.is_some() { direct.max_advance } else { direct.max_len };
         let fits =
             self.ranges.len() == 1 && span.len() == self.len && (1..=longest).contains(&self.len);
-        if !allowed || !fits || self.direction == Direction::Pull && !memory.is_writable() {
-            return None;
+        match fits.then(|| cx.registration(place, (lending, self.direction), rma, now))? {
+            Poll::Ready(registration) => Some((registration?, span)),
+            Poll::Pending => None,
         }
-        let regions = &mut cx.resources.regions;
-        // SAFETY: the segment is of the pinned region, which is writable if this side receives.
-        let registration =
-            unsafe { regions.registration(pin, (cx.path.endpoint, rma), (segment, access), now) };
-        Some((registration?, span))
+    }
+
+    /// Whether its next step must wait for its memory to be registered.
+    pub fn awaits_registration(&self, rma: &mut dyn Rma, now: Time, cx: &mut Context<'_>) -> bool {
+        let role = (self.step == Step::Undecided, self.direction);
+        matches!(self.step, Step::Undecided | Step::Granted(_))
+            && self.pin.as_ref().is_some_and(|pin| {
+                cx.registration((pin.region(), self.offset()), role, rma, now).is_pending()
+            })
     }
 
     /// Lends its memory to the peer, if that can be done.
@@ -303,7 +327,7 @@ impl Fragment {
         // SAFETY: the registration is for this span. A fragment keeps its pin while it is lent, until
         // the grant is recalled or fenced, or else strands the region.
         let grant = unsafe {
-            rma.lend(cx.path.conn, registration, span, cx.resources.regions.arena_of(span))
+            rma.lend(cx.path.conn, registration, span, cx.resources.regions.registry.arena_of(span))
         }?;
         self.step = Step::Lent(grant);
         Some(grant)
@@ -425,7 +449,7 @@ impl Fragment {
     pub fn end(mut self, succeeded: bool, cx: &mut Context<'_>) {
         self.let_go(cx);
         if self.dead_key {
-            cx.resources.regions.forget_dead_key(cx.path.endpoint);
+            cx.resources.regions.registry.forget_dead_key(cx.path.endpoint);
         }
         let (traffic, moved) =
             (&mut cx.resources.traffic, if succeeded { self.len as u64 } else { 0 });

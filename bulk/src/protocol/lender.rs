@@ -3,8 +3,10 @@
 //! The peer holds one for as long as it serves the call, whether or not it uses it. So they are given
 //! only where the owner can end them by itself, and `reclaim` never waits for one.
 
+use std::task::Poll;
+
 use petasos_na::frame::{Head, take, violation};
-use petasos_na::provider::{Access, Fence, Grant, Rma, Time};
+use petasos_na::provider::{Direction, Fence, Grant, Rma, Span, Time};
 use petasos_na::{Payload, Result};
 use slab::Slab;
 use zerocopy::IntoBytes;
@@ -13,7 +15,7 @@ use zerocopy::little_endian::U64;
 use super::events::FragmentId;
 use super::fragment::Context;
 use super::frames::{self, Advance, MAX_ADVANCES, Side, grant_to_wire};
-use super::regions::Pin;
+use super::regions::{Pin, RegionId};
 use crate::key::Permission;
 use crate::offers::{MAX_OFFERS, Offer, Offers};
 
@@ -35,78 +37,74 @@ impl Lender {
         !self.lent.is_empty()
     }
 
-    /// Grants what it can of `offers`, and returns the start of the frame that says so.
+    /// Grants what it can of `offers`, and returns the start of the frame that says so. While any of
+    /// that memory is being registered, it grants nothing.
     pub fn lend(
         &mut self,
         offers: &Offers,
         rma: &mut dyn Rma,
         now: Time,
         cx: &mut Context<'_>,
-    ) -> Option<Payload> {
-        let mut advances = Vec::new();
+    ) -> Poll<Option<Payload>> {
+        let room = MAX_OFFERS.min(MAX_ADVANCES - self.lent.len());
+        let (mut segments, mut ready) = (Vec::new(), true);
         for &(mut offer) in offers.iter() {
-            let whole = offer.len;
-            while advances.len() < MAX_OFFERS
-                && self.lent.len() < MAX_ADVANCES
-                && let Some(advance) = self.lend_segment(offer, whole, rma, now, cx)
+            let Some(region) = authorize(offer, cx) else { continue };
+            let role = if offer.permission == Permission::Write {
+                Direction::Pull
+            } else {
+                Direction::Push
+            };
+            while segments.len() < room
+                && offer.len > 0
+                && let Some(memory) = cx.resources.regions.get(region)
+                && let Some((_, span)) = memory.locate(offer.offset, offer.len as usize)
             {
-                offer.offset += advance.len.get();
-                offer.len -= advance.len.get();
-                advances.push(advance);
+                match cx.registration((region, offer.offset), (true, role), rma, now) {
+                    Poll::Ready(None) => break,
+                    Poll::Ready(it) => segments.push((offer, region, span, it)),
+                    Poll::Pending => {
+                        segments.push((offer, region, span, None));
+                        ready = false;
+                    }
+                }
+                offer.offset += span.len() as u64;
+                offer.len -= span.len() as u64;
             }
         }
-        let head = Head::new(frames::LEND, 0, 0, advances.len() as u32);
-        (!advances.is_empty()).then(|| head.with(&[advances.as_bytes()]))
-    }
-
-    /// Grants the first segment of what is left of a handle of `whole` bytes.
-    fn lend_segment(
-        &mut self,
-        Offer { key, offset, len, permission }: Offer,
-        whole: u64,
-        rma: &mut dyn Rma,
-        now: Time,
-        cx: &mut Context<'_>,
-    ) -> Option<Advance> {
-        let writes = permission == Permission::Write;
-        cx.path.direct.filter(|it| {
-            it.fence == Fence::Revoke
-                && (it.put || !writes)
-                && whole >= it.threshold as u64
-                && len > 0
-        })?;
-        let range = offset..offset + len;
-        let (region, _) = cx.resources.regions.authorize(key, range, permission).ok()?;
-        let memory = cx.resources.regions.get(region)?;
-        cx.resources.direct_access(cx.path.direct, memory).ok()?;
-        let (segment, span) = memory.locate(offset, len.try_into().ok()?)?;
-        if writes && !memory.is_writable() {
-            return None;
+        if !ready {
+            return Poll::Pending;
         }
-        let (regions, number) = (&mut cx.resources.regions, self.lent.vacant_key() as u16);
-        let holder = FragmentId { link: cx.path.link, side: Side::Lender, slot: number };
-        let pin = regions.pin(region, Some(holder));
-        let access = if writes { Access::RemoteWrite } else { Access::RemoteRead };
-        // SAFETY: the segment is of the pinned region, which is writable if the peer is to write.
-        // The pin lasts until the grant is recalled or its connection closed, and the fence is real.
-        let grant = unsafe {
-            regions
-                .registration(&pin, (cx.path.endpoint, rma), (segment, access), now)
-                .and_then(|it| rma.lend(cx.path.conn, it, span, regions.arena_of(span)))
+        let regions = &mut cx.resources.regions;
+        let lend = |(Offer { key, offset, permission, .. }, region, span, registration): (
+            _,
+            _,
+            Span,
+            Option<_>,
+        )| {
+            // SAFETY: the registration is for this span. Its region is pinned until the grant is
+            // recalled or its connection closed, and the fence is real.
+            let grant = unsafe {
+                rma.lend(cx.path.conn, registration?, span, regions.registry.arena_of(span))
+            }?;
+            let number = self.lent.vacant_key() as u16;
+            let holder = FragmentId { link: cx.path.link, side: Side::Lender, slot: number };
+            self.lent.insert(Lent {
+                permission,
+                grant: Some((grant, regions.pin(region, Some(holder)))),
+            });
+            Some(Advance {
+                number: number.into(),
+                writes: (permission == Permission::Write).into(),
+                key,
+                offset: offset.into(),
+                len: (span.len() as u64).into(),
+                grant: grant_to_wire(grant),
+            })
         };
-        let Some(grant) = grant else {
-            regions.unpin(pin);
-            return None;
-        };
-        self.lent.insert(Lent { permission, grant: Some((grant, pin)) });
-        Some(Advance {
-            number: number.into(),
-            writes: writes.into(),
-            key,
-            offset: offset.into(),
-            len: (span.len() as u64).into(),
-            grant: grant_to_wire(grant),
-        })
+        let advances: Vec<_> = segments.into_iter().filter_map(lend).collect();
+        let head = Head::new(frames::LEND, 0, 0, advances.len() as u32);
+        Poll::Ready((!advances.is_empty()).then(|| head.with(&[advances.as_bytes()])))
     }
 
     pub fn on_return(&mut self, number: u16, mut rest: &[u8], cx: &mut Context<'_>) -> Result<()> {
@@ -119,7 +117,7 @@ impl Lender {
                 regions.recall(cx.path.endpoint, cx.path.conn, grant);
                 regions.unpin(pin);
             }
-            None => regions.forget_dead_key(cx.path.endpoint),
+            None => regions.registry.forget_dead_key(cx.path.endpoint),
         }
         traffic.count(permission == Permission::Write, moved);
         traffic.bytes_direct = traffic.bytes_direct.saturating_add(moved);
@@ -147,7 +145,16 @@ impl Lender {
                 regions.kill_key(&pin, cx.path.endpoint);
                 regions.unpin(pin);
             }
-            regions.forget_dead_key(cx.path.endpoint);
+            regions.registry.forget_dead_key(cx.path.endpoint);
         }
     }
+}
+
+/// The region of a handle that is ours, and that is worth a grant on this link.
+fn authorize(
+    Offer { key, offset, len, permission }: Offer,
+    cx: &mut Context<'_>,
+) -> Option<RegionId> {
+    cx.path.direct.filter(|it| it.fence == Fence::Revoke && len >= it.threshold as u64)?;
+    Some(cx.resources.regions.authorize(key, offset..offset + len, permission).ok()?.0)
 }

@@ -30,6 +30,7 @@ mod frames;
 mod lender;
 mod owner;
 mod regions;
+mod registry;
 mod requester;
 mod resources;
 mod staging;
@@ -38,6 +39,7 @@ mod tests;
 
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
+use std::task::Poll;
 use std::time::Duration;
 
 use petasos_na::frame::{Head, violation};
@@ -51,7 +53,7 @@ pub use self::frames::LEND;
 use self::frames::Side;
 use self::lender::Lender;
 use self::owner::Owner;
-pub use self::regions::RegionId;
+pub use self::regions::{RegionId, RegistrationJob};
 use self::requester::Requester;
 pub use self::resources::{Resources, Traffic};
 pub use self::staging::StagingJob;
@@ -188,14 +190,15 @@ impl Transfers {
 
     /// Grants what it can of `offers`. It returns what must then go out before the first frame of their
     /// request, as one frame with it. That leaves room for at least 256 bytes on any transport.
+    /// While it is pending the request must wait, and the link gets another turn.
     pub fn lend(
         &mut self,
         offers: &Offers,
         rma: &mut dyn Rma,
         now: Time,
         resources: &mut Resources,
-    ) -> Option<Payload> {
-        let (machines, mut cx) = self.split(resources)?;
+    ) -> Poll<Option<Payload>> {
+        let Some((machines, mut cx)) = self.split(resources) else { return Poll::Ready(None) };
         machines.lender.lend(offers, rma, now, &mut cx)
     }
 
@@ -273,7 +276,15 @@ impl Transfers {
         resources: &mut Resources,
     ) {
         let Some((machines, mut cx)) = self.split(resources) else { return };
-        while let Some((side, slot)) = cx.queues.starting.pop_front() {
+        for _ in 0..cx.queues.starting.len() {
+            let Some((side, slot)) = cx.queues.starting.pop_front() else { break };
+            if let (Some(fragment), Some(rma)) = (machines.fragment(side, slot), rma.as_deref_mut())
+                && side == Side::Owner
+                && fragment.awaits_registration(rma, now, &mut cx)
+            {
+                cx.queues.starting.push_back((side, slot));
+                continue;
+            }
             let rma = rma.as_deref_mut().map(|rma| rma as &mut dyn Rma);
             match side {
                 Side::Requester => machines.requester.start(slot, rma, now, &mut cx),

@@ -1,26 +1,20 @@
 //! The table of memory in the engine's care: who may reach it, and when it may be given back.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
-use std::sync::Arc;
-use std::time::Duration;
+use std::task::Poll;
 
-use petasos_na::provider::{Access, Arena, ConnId, Grant, Registration, Rma, Span, Time};
+use petasos_na::provider::{Access, ConnId, Grant, Registration, Rma, Time};
 use petasos_na::table::{Id, Table, id};
-use petasos_na::{Error, ErrorKind, Result, log};
+use petasos_na::{Error, ErrorKind, Result};
 use slab::Slab;
 
 use super::directory::{Directory, Lease};
-use super::events::{Endpoints, Event, FragmentId};
-use crate::ids::OperationId;
+use super::events::{Endpoints, Event, FragmentId, Path};
+use super::registry::{Job, Lookup, Registrations, Registry};
+use crate::ids::{LinkId, OperationId};
 use crate::key::{Key, Permission};
 use crate::memory::Memory;
-
-/// How long memory that could not be registered goes in messages, before it is tried again.
-const REGISTRATION_PAUSE: Duration = Duration::from_secs(5);
-
-/// The most registrations that a pool keeps for buffers that are not exposed now.
-const MAX_KEPT: usize = 4096;
 
 id! {
     /// Names memory in the engine's care.
@@ -33,6 +27,12 @@ id! {
 pub(super) struct Pin {
     region: RegionId,
     index: usize,
+}
+
+impl Pin {
+    pub fn region(&self) -> RegionId {
+        self.region
+    }
 }
 
 struct Region {
@@ -69,8 +69,24 @@ enum Life {
     Retired(Option<OperationId>),
 }
 
-/// By endpoint, address and access: what is registered, or else when to try again.
-type Registrations = BTreeMap<(usize, usize, usize, u8), Result<Registration, Time>>;
+/// A registration to make outside the lock. It then goes to
+/// [`registered`](super::Resources::registered), and its memory is pinned until then.
+#[derive(Debug)]
+#[must_use]
+pub struct RegistrationJob {
+    // Dropped first, as what it has prepared must not outlast the memory.
+    job: Box<Job>,
+    _memory: Box<Memory>,
+    pin: Pin,
+}
+
+impl RegistrationJob {
+    /// Does the work, which may take long.
+    pub fn run(&mut self) {
+        // SAFETY: this keeps the memory from being freed, or given back.
+        unsafe { self.job.run() }
+    }
+}
 
 /// What comes next. A provider is busy while it reports, so steps that need one wait here too.
 enum Due {
@@ -82,8 +98,7 @@ enum Due {
 #[derive(Default)]
 pub(super) struct Regions {
     table: Table<RegionId, Region>,
-    /// The pools, by address. Memory is found to be in one whatever type owns it.
-    arenas: BTreeMap<usize, (Arc<Arena>, Registrations)>,
+    pub registry: Registry,
     due: VecDeque<Due>,
     quarantined: u64,
     /// In an engine with several cores.
@@ -93,10 +108,6 @@ pub(super) struct Regions {
     leases: BTreeMap<RegionId, Lease>,
     /// How many mirrors there are in all, and their part of `quarantined`.
     mirrored: (u64, u64),
-    /// By endpoint, the grants that were taken back and that a peer may still try to use.
-    dead_keys: BTreeMap<usize, usize>,
-    /// How many registrations have been made.
-    pub registered: u64,
 }
 
 pub(super) fn revoked() -> Error {
@@ -257,16 +268,10 @@ impl Regions {
         self.due.push_back(Due::Recall(endpoint, conn, grant));
     }
 
-    /// Notes that a grant ends without its borrower's word. Until
-    /// [`forget_dead_key`](Self::forget_dead_key), no other memory may get its key.
+    /// Notes that a grant ends without its borrower's word, until the registry forgets that key.
     pub fn kill_key(&mut self, pin: &Pin, endpoint: usize) {
         self.table.get_mut(pin.region).expect(PINNED).recalled = true;
-        *self.dead_keys.entry(endpoint).or_default() += 1;
-    }
-
-    /// Notes that the borrower has let go after all, or that its link has ended.
-    pub fn forget_dead_key(&mut self, endpoint: usize) {
-        self.dead_keys.entry(endpoint).and_modify(|count| *count -= 1);
+        self.registry.add_dead_key(endpoint);
     }
 
     pub fn tell(&mut self, event: Event) {
@@ -295,14 +300,14 @@ impl Regions {
         else {
             unreachable!("a region is released once, after it is retired")
         };
-        if !region.stranded {
-            let mut ending = std::mem::take(&mut region.registrations);
-            if !region.recalled {
-                keep_in_pools(&mut ending, &mut self.arenas, endpoints);
-            }
-            if !deregister(ending, endpoints) {
-                region.strand();
-            }
+        if !region.stranded
+            && !self.registry.end(
+                std::mem::take(&mut region.registrations),
+                !region.recalled,
+                endpoints,
+            )
+        {
+            region.strand();
         }
         let stranded = region.stranded;
         let lease = self.leases.remove(&id).map(|lease| Lease { stranded, ..lease });
@@ -317,104 +322,44 @@ impl Regions {
         Some(Event::MirrorEnded(lease, Some(region.memory)))
     }
 
-    pub fn add_arena(&mut self, arena: Arc<Arena>) {
-        self.arenas.insert(arena.span().as_ptr().addr(), (arena, Registrations::new()));
-    }
-
-    /// Forgets a pool that has no buffer left.
-    pub fn remove_arena(&mut self, arena: &Arena, endpoints: &mut impl Endpoints) {
-        if let Some((_, registrations)) = self.arenas.remove(&arena.span().as_ptr().addr()) {
-            deregister(registrations, endpoints);
-            (0..endpoints.count())
-                .for_each(|it| endpoints.rma(it).into_iter().for_each(|rma| rma.forget(arena)));
-        }
-    }
-
-    pub fn arena_of(&self, span: Span) -> Option<&Arc<Arena>> {
-        let (_, (arena, _)) = self.arenas.range(..=span.as_ptr().addr()).next_back()?;
-        arena.span().offset_of(span).map(|_| arena)
-    }
-
-    /// The registration that covers `segment` of a region, made on first use.
-    ///
-    /// As the local side, pool memory uses the pool's one registration. What is lent is always
-    /// registered by itself, because ending that registration is what shuts the peer out. A pool's
-    /// buffer keeps that one for reading from one exposure to the next, until a peer must be shut out.
-    ///
-    /// # Safety
-    ///
-    /// `segment` is of the pinned region, which is writable if `access` writes.
-    pub unsafe fn registration(
+    /// The registration that covers the segment at `offset` of a region, if the segment can have
+    /// one. If that is pending, the link gets another turn once it is known.
+    pub fn registration(
         &mut self,
-        pin: &Pin,
-        (endpoint, rma): (usize, &mut dyn Rma),
-        (segment, access): (Span, Access),
+        (id, offset): (RegionId, u64),
+        access: Access,
+        (path, rma): (&Path, &mut dyn Rma),
         now: Time,
-    ) -> Option<Registration> {
-        let local = matches!(access, Access::LocalRead | Access::LocalWrite);
-        let all = self.arena_of(segment).map(|it| it.span());
-        let pool =
-            all.and_then(|all| self.arenas.get_mut(&all.as_ptr().addr())).map(|it| &mut it.1);
-        let (span, access) =
-            all.filter(|_| local).map_or((segment, access), |all| (all, Access::LocalWrite));
-        let key = (endpoint, span.as_ptr().addr(), span.len(), access as u8);
-        let (known, pool) = match pool {
-            Some(pool) if local => (pool, None),
-            pool => (&mut self.table.get_mut(pin.region)?.registrations, pool),
-        };
-        let kept = || pool.and_then(|pool| pool.remove(&key)).unwrap_or(Err(Time::ZERO));
-        let outcome = known.entry(key).or_insert_with(kept);
-        // The device could give this memory a key that a late peer is about to use.
-        let unsafe_key = !local
-            && rma.reuses_keys()
-            && self.dead_keys.get(&endpoint).is_some_and(|count| *count > 0);
-        if outcome.is_err_and(|retry| retry <= now) && !unsafe_key {
-            // SAFETY: the region or arena keeps the span valid, and deregisters it before letting
-            // go. An arena is writable, and the caller promises as much of a region.
-            *outcome = unsafe { rma.register(span, access) }.map_err(|error| {
-                log!(warn, %error, "memory could not be registered, and goes in messages");
-                now + REGISTRATION_PAUSE
-            });
-            self.registered += u64::from(outcome.is_ok());
-        }
-        outcome.ok()
-    }
-}
-
-/// Moves the registrations by which peers read a pool's buffers to that pool. Each replaces any that
-/// the buffer had with another length.
-fn keep_in_pools(
-    ending: &mut Registrations,
-    arenas: &mut BTreeMap<usize, (Arc<Arena>, Registrations)>,
-    endpoints: &mut impl Endpoints,
-) {
-    const READ: u8 = Access::RemoteRead as u8;
-    ending.retain(|&key @ (endpoint, address, _, access), registration| {
-        let Some((start, (arena, kept))) = arenas.range_mut(..=address).next_back() else {
-            return true;
-        };
-        let in_pool = address - start < arena.span().len();
-        if !in_pool || access != READ || registration.is_err() || kept.len() >= MAX_KEPT {
-            return true;
-        }
-        let same_buffer = (endpoint, address, 0, 0)..(endpoint, address + 1, 0, 0);
-        deregister(kept.extract_if(same_buffer, |key, _| key.3 == READ).collect(), endpoints);
-        kept.insert(key, *registration);
-        false
-    });
-}
-
-/// Returns whether every peer is shut out.
-fn deregister(registrations: Registrations, endpoints: &mut impl Endpoints) -> bool {
-    let mut is_fenced = true;
-    for ((endpoint, ..), registration) in registrations {
-        if let (Some(rma), Ok(registration)) = (endpoints.rma(endpoint), registration) {
-            // SAFETY: this endpoint made it, and nothing pins its memory any more.
-            if let Err(error) = unsafe { rma.revoke(registration) } {
-                log!(warn, %error, "memory is quarantined, since peers may still reach it");
-                is_fenced = false;
+    ) -> Poll<Option<Registration>> {
+        let writes = matches!(access, Access::LocalWrite | Access::RemoteWrite);
+        let region = self.table.get_mut(id).filter(|it| !writes || it.memory.is_writable());
+        let found = region.and_then(|it| Some((it.memory.locate(offset, 0)?.0, it)));
+        let Some((segment, region)) = found else { return Poll::Ready(None) };
+        let own = &mut region.registrations;
+        // SAFETY: the segment is the region's, writable if need be, and `release` ends `own` first.
+        match unsafe { self.registry.look_up(own, (path, rma), (segment, access), now) } {
+            Lookup::Made(registration) => Poll::Ready(Some(registration)),
+            Lookup::None => Poll::Ready(None),
+            Lookup::Awaited(None) => Poll::Pending,
+            Lookup::Awaited(Some(job)) => {
+                // SAFETY: nothing goes through this view. It only keeps the bytes alive.
+                let _memory = unsafe { region.memory.mirror() };
+                let pin = self.pin(id, None);
+                self.tell(Event::Register(RegistrationJob { job, _memory, pin }));
+                Poll::Pending
             }
         }
     }
-    is_fenced
+
+    /// Takes in a job that has run, and returns the links that waited for one.
+    pub fn registered(
+        &mut self,
+        RegistrationJob { job, _memory, pin }: RegistrationJob,
+        endpoints: &mut impl Endpoints,
+    ) -> BTreeSet<LinkId> {
+        let own = &mut self.table.get_mut(pin.region).expect(PINNED).registrations;
+        let links = self.registry.finish(own, *job, endpoints);
+        self.unpin(pin);
+        links
+    }
 }

@@ -126,11 +126,11 @@ impl Requester {
         }
     }
 
-    /// Returns false if the transfer must wait for room.
+    /// Returns false if the transfer must wait for room, or for a registration.
     fn take_turn(
         &mut self,
         id: OperationId,
-        rma: Option<&mut (dyn Rma + '_)>,
+        mut rma: Option<&mut (dyn Rma + '_)>,
         now: Time,
         cx: &mut Context<'_>,
     ) -> Result<bool> {
@@ -181,6 +181,13 @@ impl Requester {
                     {
                         return Ok(false);
                     }
+                }
+                if let (Some(cut), Some(local), Some(rma)) = (&cut, local, rma.as_deref_mut())
+                    && cut.way != Way::Messages
+                    && let role = (matches!(cut.way, Way::Offer(_)), facts.direction)
+                    && cx.registration((local, cut.local[0].0), role, rma, now).is_pending()
+                {
+                    return Ok(false);
                 }
                 transfer.cutter = cutter;
                 let opened = cut.map(|mut cut| {

@@ -1,5 +1,6 @@
 //! What the transfers of all of a reactor's links share.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
@@ -9,9 +10,9 @@ use petasos_na::table::Table;
 
 use super::directory::{Directory, Lease};
 use super::events::{Endpoints, Event, FragmentId};
-use super::regions::{Pin, RegionId, Regions};
+use super::regions::{Pin, RegionId, Regions, RegistrationJob};
 use super::staging::{Staging, StagingJob};
-use crate::ids::OperationId;
+use crate::ids::{LinkId, OperationId};
 use crate::key::{Key, Permission};
 use crate::memory::Memory;
 
@@ -111,12 +112,12 @@ impl Resources {
 
     /// Makes a pool's memory known, so that it is registered once and can be shared.
     pub fn add_arena(&mut self, arena: Arc<Arena>) {
-        self.regions.add_arena(arena);
+        self.regions.registry.add_arena(arena);
     }
 
     /// Forgets a pool, none of whose memory is in use.
     pub fn remove_arena(&mut self, arena: &Arena, endpoints: &mut impl Endpoints) {
-        self.regions.remove_arena(arena, endpoints);
+        self.regions.registry.remove_arena(arena, endpoints);
     }
 
     /// How many things [`next_event`](Self::next_event) has to do.
@@ -136,6 +137,15 @@ impl Resources {
     #[inline]
     pub fn jobs(&mut self) -> &mut Vec<StagingJob> {
         &mut self.jobs
+    }
+
+    /// Takes in a registration that has run. Each of the links that this returns needs a turn of sending.
+    pub fn registered(
+        &mut self,
+        job: RegistrationJob,
+        endpoints: &mut impl Endpoints,
+    ) -> BTreeSet<LinkId> {
+        self.regions.registered(job, endpoints)
     }
 
     /// Ends a copy whose link has.
@@ -165,7 +175,7 @@ impl Resources {
     /// The counts as they stand.
     pub fn traffic(&self) -> Traffic {
         let (regions, quarantined_bytes) = self.regions.own();
-        let registrations = self.regions.registered;
+        let registrations = self.regions.registry.made();
         Traffic { regions, quarantined_bytes, registrations, ..self.traffic }
     }
 

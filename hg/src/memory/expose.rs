@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use petasos_bulk::memory::{self, Borrowed, Frozen, Memory, Readable, Writable};
 use petasos_bulk::protocol::Permission;
-use petasos_bulk::{Handle, Inline, RemoteRead, RemoteWrite, Typed};
+use petasos_bulk::{BulkConfig, Handle, Inline, Method, RemoteRead, RemoteWrite, Typed};
 use petasos_na::{Error, Result};
 
 use crate::operation::{Exposure, Finish, Operation, Work, failure, nothing};
@@ -30,6 +30,10 @@ impl Exposed {
         let (region, key) = anchor.lock()?.state.expose(memory, permission)?;
         let handle =
             Handle::new(settings.incarnation, settings.addr_text.clone(), key, kind, inline);
+        // An engine that is told to keep to messages lends only when it is asked to.
+        let BulkConfig { pull_method, push_method, .. } = settings.config.bulk;
+        let method = if permission == Permission::Read { pull_method } else { push_method };
+        let handle = handle.offered(method != Some(Method::Messages));
         Ok(Self { exposure: Exposure { anchor: anchor.clone(), region }, handle, _copy })
     }
 

@@ -8,6 +8,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hint::cold_path;
+use std::task::Poll;
 
 use petasos_bulk::protocol::Transfers;
 use petasos_bulk::{Offers, OperationId};
@@ -357,7 +358,8 @@ fn begin_request(
 ) -> Option<usize> {
     let lending = lending.filter(|(_, offers)| !offers.is_empty() && outbox.is_clear());
     let grants =
-        lending.and_then(|(it, offers)| it.lend(offers, wire.rma()?, cx.now, &mut cx.bulk));
+        lending.and_then(|(it, offers)| Some(it.lend(offers, wire.rma()?, cx.now, &mut cx.bulk)));
+    let Poll::Ready(grants) = grants.unwrap_or(Poll::Ready(None)) else { return None };
     let Some(mut frame) = grants else { return outbox.send(wire, head.as_bytes(), bytes) };
     // The grants are out, so this frame must be one that can be queued if the wire is full.
     frame.extend_from_slice(head.as_bytes());

@@ -17,7 +17,9 @@ mod transports;
 use std::any::Any;
 use std::os::fd::BorrowedFd;
 
-pub use self::rma::{Access, Direct, Direction, Fence, Grant, Landing, OpId, Registration, Rma};
+pub use self::rma::{
+    Access, Direct, Direction, Fence, Grant, Landing, OpId, Prepared, Registrar, Registration, Rma,
+};
 pub use self::transports::{Reach, Role, Route, Transports};
 pub use crate::addr::{Endpoint, addr_of, addr_of_listeners, confirm, endpoints};
 use crate::error::{Error, Result};

@@ -5,11 +5,12 @@
 //! that depends on a provider, and memory is registered only where it is used. A grant may go out with
 //! the call that carries the handle, and then serves any number of operations on parts of its range.
 
+use std::any::Any;
 use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use super::ConnId;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Arena, Span};
 use crate::table::{RawId, id};
 
@@ -107,6 +108,20 @@ pub struct Grant {
     pub extra: u64,
 }
 
+/// What a [`Registrar`] has made. Only its provider knows what that is. Dropping it undoes the work.
+pub type Prepared = Box<dyn Any + Send>;
+
+/// Does the slow part of a provider's registrations, on any thread and outside the engine's lock. It
+/// may outlive its provider.
+pub trait Registrar: Send + Sync {
+    /// Prepares what [`Rma::adopt`] makes a registration of.
+    ///
+    /// # Safety
+    ///
+    /// `span` stays valid for `access` until the result is dropped, or as [`Rma::register`] asks.
+    unsafe fn prepare(&self, span: Span, access: Access) -> Result<Prepared>;
+}
+
 /// One-sided access. A connection has at most 192 grants and 128 operations at a time.
 ///
 /// # Safety
@@ -130,6 +145,20 @@ pub unsafe trait Rma {
     ///
     /// `span` stays valid for `access` until it is deregistered or the provider is dropped.
     unsafe fn register(&mut self, span: Span, access: Access) -> Result<Registration>;
+
+    /// What the engine registers with instead, if registering takes long.
+    fn registrar(&self) -> Option<Arc<dyn Registrar>> {
+        None
+    }
+
+    /// Completes a registration.
+    ///
+    /// # Safety
+    ///
+    /// This provider's registrar has prepared it, and its span is as [`register`](Self::register) asks.
+    unsafe fn adopt(&mut self, _prepared: Prepared) -> Result<Registration> {
+        Err(Error::new(ErrorKind::Unsupported, "this transport has no registrar"))
+    }
 
     /// Ends a registration.
     ///

@@ -6,8 +6,8 @@ use std::sync::{Arc, MutexGuard};
 use petasos_na::Result;
 use petasos_na::fork::ParentOnly;
 use petasos_na::provider::{
-    Access, Arena, Caps, ConnId, Direct, Direction, Endpoint, Full, Grant, Landing, OpId, Provider,
-    Registration, Rma, Sink, Span, Time,
+    Access, Arena, Caps, ConnId, Direct, Direction, Endpoint, Full, Grant, Landing, OpId, Prepared,
+    Provider, Registrar, Registration, Rma, Sink, Span, Time,
 };
 
 use super::Network;
@@ -129,6 +129,15 @@ unsafe impl Provider for Port {
     }
 }
 
+/// Has the engine take the way that it does on a device.
+struct Postponer;
+
+impl Registrar for Postponer {
+    unsafe fn prepare(&self, span: Span, access: Access) -> Result<Prepared> {
+        Ok(Box::new((span, access)))
+    }
+}
+
 fn deliver(report: Report, sink: &mut dyn Sink) {
     match report {
         Report::Up(conn, info) => sink.up(conn, info),
@@ -162,6 +171,15 @@ unsafe impl Rma for Port {
     }
 
     unsafe fn register(&mut self, span: Span, access: Access) -> Result<Registration> {
+        self.network.lock().register(self.node, span, access)
+    }
+
+    fn registrar(&self) -> Option<Arc<dyn Registrar>> {
+        (self.fabric == SimFabric::ReadWrite).then(|| Arc::new(Postponer) as _)
+    }
+
+    unsafe fn adopt(&mut self, prepared: Prepared) -> Result<Registration> {
+        let (span, access) = *prepared.downcast().expect("its own registrar has made it");
         self.network.lock().register(self.node, span, access)
     }
 

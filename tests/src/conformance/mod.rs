@@ -3,6 +3,7 @@
 //! [`Rig`]: crate::rig::Rig
 #![expect(missing_docs, reason = "a case's name says what it shows")]
 
+pub mod absence;
 pub mod atomics;
 pub mod calls;
 pub mod deadlines;

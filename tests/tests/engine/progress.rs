@@ -21,3 +21,9 @@ fn engine_cannot_get_both_a_descriptor_and_a_background_thread() {
     let built = Engine::builder().build_with(|engine| engine.descriptor().map(drop));
     assert_eq!(built.unwrap_err().kind(), ErrorKind::InvalidInput);
 }
+
+#[test]
+fn handler_pulls_over_shm_while_the_owner_computes() {
+    let rig = petasos_tests::rig::Rig::new("shm://", petasos_tests::rig::Mode::Background);
+    petasos_tests::conformance::absence::handler_needs_nothing_of_the_owner(&rig, false);
+}

@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use petasos::{
-    Bytes, Counters, Engine, ErrorKind, Peer, Pending, RemoteRead, RemoteWrite, Rpc, Segments, Sim,
-    SimFabric, SimFaults,
+    Bytes, Counters, Engine, ErrorKind, Method, Peer, Pending, RemoteRead, RemoteWrite, Rpc,
+    Segments, Sim, SimFabric, SimFaults,
 };
 use petasos_tests::data::pattern;
 use petasos_tests::rig::is_idle;
@@ -317,4 +317,17 @@ fn same_handle_in_many_calls_is_exact_under_faults_of_completions_and_registrati
         assert_eq!(pair.counters().bytes_sent, 6 * LEN as u64);
         pair.assert_nothing_is_left();
     }
+}
+
+#[test]
+fn owner_that_forces_messages_grants_nothing() {
+    let pair = Pair::new(1, SimFabric::ReadWrite);
+    let wary =
+        pair.sim.engine().configure(|config| config.bulk.pull_method = Some(Method::Messages));
+    let wary = wary.build().unwrap();
+    let source = wary.expose_read(pattern(1, LEN)).unwrap();
+    let args = (SECOND, source.handle(), Bytes::default());
+    let _call = wary.peer(pair.server.addr()).unwrap().call(PULL, &args).start();
+    pair.sim.sleep(SECOND / 2).unwrap();
+    assert_eq!((pair.server.stats().counters.serving, pair.sim.audit().loans), (1, 0));
 }

@@ -1,10 +1,11 @@
 //! What each fabric needs of an engine, beyond the conformance suite.
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
-use petasos::{Builder, Engine, ErrorKind, Rpc};
+use petasos::{Builder, Call, Engine, ErrorKind, RemoteRead, Rpc};
+use petasos_tests::conformance::absence::handler_needs_nothing_of_the_owner;
 use petasos_tests::data::{assert_same, pattern};
-use petasos_tests::rig::{alone, alone_with, until};
+use petasos_tests::rig::{PATIENCE, alone, alone_with, until};
 
 use crate::provider::controls;
 use crate::{CXI, EFA, OPX, VERBS, rig};
@@ -97,5 +98,40 @@ fn addresses_of_clients_that_have_left_are_removed() {
         assert_eq!(controls::addresses(), 2);
         drop((peer, client));
         until(&server, || controls::addresses() == 0);
+    });
+}
+
+#[test]
+fn handler_pulls_and_pushes_while_the_owner_computes_on_verbs_and_slingshot() {
+    alone_with(NO_CACHE, || {
+        for listen in [VERBS, CXI] {
+            handler_needs_nothing_of_the_owner(&rig(listen), true);
+        }
+    });
+}
+
+#[test]
+fn memory_is_registered_outside_the_lock_on_both_sides() {
+    const PULL: Rpc<RemoteRead, ()> = Rpc::new("test.pull");
+    alone_with(NO_CACHE, || {
+        for listen in [VERBS, CXI, EFA] {
+            let pair = rig(listen).pair();
+            let pull = async |call: Call, from| call.pull(&from, vec![0; LEN]).await.map(drop);
+            pair.server.register(PULL, pull).unwrap();
+            let (client, server) = (pair.client.handle(), pair.server.handle());
+            let (report, reports) = mpsc::channel();
+            // Reading the counters takes the lock, so another thread shows whether that is free.
+            controls::before_registering(LEN, move || {
+                let (engines, (done, is_done)) =
+                    ([client.clone(), server.clone()], mpsc::channel());
+                std::thread::spawn(move || done.send(engines.map(|it| it.stats()).len()));
+                report.send(is_done.recv_timeout(PATIENCE / 8).is_ok()).unwrap();
+            });
+            let from = pair.client.expose_read(pattern(1, LEN)).unwrap();
+            pair.peer.call(PULL, &from.handle()).wait().unwrap();
+            let lock_was_free: Vec<_> = reports.try_iter().collect();
+            assert!(!lock_was_free.is_empty() && !lock_was_free.contains(&false), "{listen}");
+            assert_eq!(pair.client.stats().counters.registrations, 1, "{listen}");
+        }
     });
 }

@@ -1,4 +1,4 @@
-//! The features that a `Hello` may announce: nesting, and lists of ranges.
+//! The features that a `Hello` may announce: nesting, lists of ranges, and advance grants.
 
 use petasos::{Call, Engine, Peer, RemoteRead, Rpc};
 
@@ -12,7 +12,7 @@ const REQUEST: &str = "0c000000 00e8764817000000 8cec01864cdc63af 0000 0100";
 /// A link to a peer that grants one call, and has these `features` after its address.
 fn link(engine: &Engine, features: &str) -> (Wire, Peer) {
     let (mut wire, peer, call) = Wire::from(engine, |peer| peer.call(RPC, &()).start());
-    wire.expect("01 00 0000 'PTSO' 0100 0100 ?8 ?16 ?4 ?2 0000 0300000000000000");
+    wire.expect("01 00 0000 'PTSO' 0100 0100 ?8 ?16 ?4 ?2 0000 0700000000000000");
     wire.send(&format!("{} {features}", HELLO.replace("00100004 0001", "00100004 0100")));
     wire.expect("06 00 0000 ...");
     wire.send("08 00 0000 01000000 00");
@@ -82,4 +82,51 @@ fn owner_serves_a_list_end_to_end() {
     wire.send(&format!("0c 12 0400 03000000 {key} 0000000000000000 {list}"));
     wire.expect("0f 01 0400 00000000 'abc'");
     wire.expect(&format!("12 00 0400 00000000 {CHECKSUM}"));
+}
+
+/// Grant 5, to read 8 bytes at offset 0 of what `KEY` opens, with a request in `slot`.
+fn lend(slot: &str) -> String {
+    let grant = "00".repeat(24);
+    let advance = format!("0500 00 {KEY} 0000000000000000 0800000000000000 {grant}");
+    format!("14 00 0000 01000000 {advance} 06 00 {slot} {REQUEST}")
+}
+
+/// An engine whose handler of `RPC` answers only if its call is cancelled.
+fn waiting() -> Engine {
+    let engine = rig().client();
+    engine.register(RPC, async |call, ()| call.cancelled().await).unwrap();
+    engine
+}
+
+#[test]
+fn advance_grant_is_returned_before_the_answer_or_when_it_is_recalled() {
+    let engine = waiting();
+    let (mut wire, _peer) = link(&engine, "0400000000000000");
+    let returned = "15 00 0500 00000000 0000000000000000";
+    wire.send(&lend("0000"));
+    wire.send("0b 00 0000 00000000");
+    wire.expect(returned);
+    wire.expect("0a 07 0000 ...");
+    // The first recall has crossed the return.
+    wire.send("16 00 0500 00000000");
+    wire.send(&lend("0000"));
+    wire.send("16 00 0500 00000000");
+    wire.expect(returned);
+}
+
+#[test]
+fn advance_grant_that_is_repeated_unannounced_or_malformed_ends_the_link() {
+    let (engine, feature) = (waiting(), "0400000000000000");
+    for (features, frames) in [
+        (feature, vec![lend("0000"), lend("0100")]),
+        ("0300000000000000", vec![lend("0000")]),
+        (feature, vec![lend("0000").replacen(" 0500 ", " 4000 ", 1)]),
+        (feature, vec![lend("0000").replacen("01000000", "ffffffff", 1)]),
+        (feature, vec![lend("0000").replacen(" 06 00 ", " 08 00 ", 1)]),
+        (feature, vec!["15 00 0500 00000000 0000000000000000".into()]),
+    ] {
+        let (mut wire, _peer) = link(&engine, features);
+        frames.iter().for_each(|frame| wire.send(frame));
+        wire.expect("03 09 0000 ...");
+    }
 }

@@ -56,7 +56,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         ["sim://a", "sim://b", "sim://c"].map(|name| Side::new(&sim, name, secret));
     // Where only one hides a feature, that one uses it against a peer that does not expect it.
     for side in [&a, &b] {
-        side.tap.lock().unwrap().hidden_features = input.pick(&[0, 0, 0, 1, 2, 3]);
+        side.tap.lock().unwrap().hidden_features = input.pick(&[0, 0, 0, 0, 1, 2, 4, 7]);
     }
     for _ in 0..MAX_STEPS {
         let Some(command) = input.0.split_off_first() else { break };

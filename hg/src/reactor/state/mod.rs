@@ -18,6 +18,7 @@ mod parts;
 mod patrol;
 mod post;
 mod receiver;
+mod registering;
 mod requests;
 mod served;
 mod shutdown;

@@ -15,6 +15,7 @@ use super::cores::{Core, core_of};
 use super::endpoints::Endpoints;
 use super::links::Links;
 use super::operations::{KEPT_ROOM, Manner, Operations, Outcome, Reply, Stage};
+use super::registering;
 use super::requests::{Detour, Fate, Request};
 use super::served::{Parent, Served};
 use crate::counters::Counters;
@@ -136,6 +137,7 @@ impl Parts {
                     transfers.interrupt(id, bulk)
                 });
             }
+            BulkEvent::Register(job) => self.garbage.push(registering::defer(job, &mut self.core)),
             BulkEvent::Mirrored(core, lease) => {
                 self.core.send(core, |state| state.bulk().0.retire_mirror(lease));
                 self.send_errands();

@@ -10,6 +10,8 @@ use petasos_na::provider::Span;
 use super::abi::*;
 use super::{Endpoint, Errno, Info};
 
+const FI_THREAD_SAFE: c_int = 1;
+
 /// What an operation is posted with, and what its completion hands back: not to be followed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Context(pub *mut c_void);
@@ -21,7 +23,8 @@ pub(super) struct Object {
     parents: Vec<Arc<Object>>,
 }
 
-// SAFETY: objects are tied to no thread, and all that share a domain have one owner.
+// SAFETY: objects are tied to no thread, and all that share a domain have one owner. The one
+// exception is a region that is being opened through `Domain::share`, where the provider locks.
 unsafe impl Send for Object {}
 // SAFETY: as above. The `Arc`s only order the closing.
 unsafe impl Sync for Object {}
@@ -95,10 +98,18 @@ impl Drop for Object {
 pub(crate) struct Domain {
     pub(super) fabric: Arc<Object>,
     pub(super) object: Arc<Object>,
+    is_thread_safe: bool,
 }
 
 impl Domain {
     pub fn open(info: &Info) -> Result<Self, Errno> {
+        // These pin pages as they register, which takes long, and all of them can lock for themselves.
+        let is_thread_safe = matches!(&*info.provider_name(), "verbs" | "cxi" | "efa")
+            && info.general().caps & FI_RMA != 0;
+        if is_thread_safe {
+            // SAFETY: the attributes are this entry's own, and nothing borrows them now.
+            unsafe { (*(*info.as_ptr()).domain_attr).threading = FI_THREAD_SAFE };
+        }
         let (attributes, none) = (info.general().fabric_attr, ptr::null_mut());
         // SAFETY: both calls get what `fi_getinfo` returned, and an open parent.
         unsafe {
@@ -106,8 +117,17 @@ impl Domain {
             let fabric = Arc::new(fabric);
             let raw = fabric.as_ptr::<fid_fabric>();
             let open = |out| ((*(*raw).ops).domain)(raw, info.as_ptr(), out, none);
-            Ok(Self { object: Arc::new(Object::open(&[&fabric], open)?), fabric })
+            Ok(Self { object: Arc::new(Object::open(&[&fabric], open)?), fabric, is_thread_safe })
         }
+    }
+
+    /// The same domain, for another thread to register with, if the provider allows that.
+    pub fn share(&self) -> Option<Self> {
+        self.is_thread_safe.then(|| Self {
+            fabric: self.fabric.clone(),
+            object: self.object.clone(),
+            ..*self
+        })
     }
 
     /// Turns one of the provider's own options on or off.
@@ -154,17 +174,13 @@ impl Domain {
         let raw = self.object.as_ptr::<fid_domain>();
         let (start, len) = (span.as_ptr().cast(), span.len());
         // SAFETY: the domain is open, and the caller vouches for the memory.
-        let mut object = unsafe {
+        let object = unsafe {
             let register = (*(*raw).mr).reg;
             Object::open(&[&self.object], |out| {
                 register(raw.cast(), start, len, access, 0, key, 0, out, ptr::null_mut())
             })?
         };
-        if let Some(endpoint) = endpoint {
-            object.bind(&endpoint.object, 0)?;
-            object.enable()?;
-        }
-        Ok(Region(object))
+        Region(object).bound_to(endpoint)
     }
 }
 
@@ -172,6 +188,15 @@ impl Domain {
 pub(crate) struct Region(Object);
 
 impl Region {
+    /// Binds it to `endpoint`, which is given where the provider needs `FI_MR_ENDPOINT`.
+    pub fn bound_to(mut self, endpoint: Option<&Endpoint>) -> Result<Self, Errno> {
+        if let Some(endpoint) = endpoint {
+            self.0.bind(&endpoint.object, 0)?;
+            self.0.enable()?;
+        }
+        Ok(self)
+    }
+
     /// Closes it, as dropping does. After an error its key may still work.
     pub fn close(self) -> Result<(), Errno> {
         let mut object = ManuallyDrop::new(self.0);

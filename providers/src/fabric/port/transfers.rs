@@ -4,14 +4,15 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use petasos_na::provider::{
-    Access, Arena, ConnId, Direct, Direction, Grant, Landing, OpId, Registration, Rma, Sink, Span,
+    Access, Arena, ConnId, Direct, Direction, Grant, Landing, OpId, Prepared, Registrar,
+    Registration, Rma, Sink, Span,
 };
 use petasos_na::{Error, ErrorKind, Result};
 
 use super::{Operation, Port, State};
 use crate::fabric::explain::{self, disconnected};
 use crate::fabric::ofi::abi::*;
-use crate::fabric::ofi::{Errno, Failure, Local, Region, Remote};
+use crate::fabric::ofi::{Domain, Errno, Failure, Local, Region, Remote};
 
 /// The most transfers that one connection has posted.
 pub(super) const MAX_TRANSFERS: usize = 32;
@@ -57,6 +58,35 @@ pub(super) struct Registered {
     region: Option<Region>,
 }
 
+/// What to register memory for, unless it needs no region.
+fn flags(access: Access, pins_local: bool) -> Option<u64> {
+    match access {
+        Access::LocalRead => pins_local.then_some(FI_WRITE),
+        Access::LocalWrite => pins_local.then_some(FI_READ | FI_WRITE),
+        Access::RemoteRead => Some(FI_REMOTE_READ),
+        Access::RemoteWrite => Some(FI_REMOTE_WRITE),
+    }
+}
+
+/// Registers memory while the port goes on.
+struct Pinner {
+    domain: Domain,
+    name: String,
+    pins_local: bool,
+}
+
+impl Registrar for Pinner {
+    unsafe fn prepare(&self, span: Span, access: Access) -> Result<Prepared> {
+        // SAFETY: the caller's promise.
+        let register = |flags| unsafe { self.domain.register(span, flags, 0, None) };
+        let region = flags(access, self.pins_local).map(register).transpose().map_err(|errno| {
+            let (len, domain) = (span.len(), &self.name);
+            explain::locking_call(format_args!("register {len} bytes with {domain}"), errno)
+        })?;
+        Ok(Box::new(Registered { span, access, region }))
+    }
+}
+
 // SAFETY: a transfer is reported only once the provider has completed it, has never been given it,
 // or has closed its endpoint. A region allows its `Access` alone, since none comes from a cache,
 // and `Profile::direct` claims only the fence that the endpoint's protocol gives.
@@ -72,21 +102,34 @@ unsafe impl Rma for Port {
     }
 
     unsafe fn register(&mut self, span: Span, access: Access) -> Result<Registration> {
-        let may_put = self.direct().put;
-        let (flags, is_local) = match access {
-            Access::LocalRead => (FI_WRITE, true),
-            Access::LocalWrite => (FI_READ | FI_WRITE, true),
-            Access::RemoteRead => (FI_REMOTE_READ, false),
-            Access::RemoteWrite if may_put => (FI_REMOTE_WRITE, false),
-            Access::RemoteWrite => {
-                let text = format!("{} cannot take back memory that peers write", self.scheme);
-                return Err(Error::new(ErrorKind::Unsupported, text));
-            }
-        };
-        let needs_region = !is_local || self.device.info.needs(FI_MR_LOCAL);
+        if access == Access::RemoteWrite && !self.direct().put {
+            let text = format!("{} cannot take back memory that peers write", self.scheme);
+            return Err(Error::new(ErrorKind::Unsupported, text));
+        }
+        let flags = flags(access, self.device.info.needs(FI_MR_LOCAL));
         // SAFETY: the caller's promise.
-        let region =
-            needs_region.then(|| unsafe { self.device.register(span, flags) }).transpose()?;
+        let region = flags.map(|flags| unsafe { self.device.register(span, flags) }).transpose()?;
+        Ok(Registration(self.regions.insert(Registered { span, access, region })))
+    }
+
+    fn registrar(&self) -> Option<Arc<dyn Registrar>> {
+        let info = &self.device.info;
+        // Keys that are ours to pick may collide, and `Device::register` tries again for those.
+        let domain = self.device.domain.share().filter(|_| info.needs(FI_MR_PROV_KEY))?;
+        Some(Arc::new(Pinner {
+            domain,
+            name: info.domain_name(),
+            pins_local: info.needs(FI_MR_LOCAL),
+        }))
+    }
+
+    unsafe fn adopt(&mut self, prepared: Prepared) -> Result<Registration> {
+        let Registered { span, access, region } =
+            *prepared.downcast().expect("its own registrar has made it");
+        let endpoint =
+            self.device.shared.as_ref().filter(|_| self.device.info.needs(FI_MR_ENDPOINT));
+        let region = region.map(|region| region.bound_to(endpoint)).transpose();
+        let region = region.map_err(|errno| explain::call("bind registered memory", errno))?;
         Ok(Registration(self.regions.insert(Registered { span, access, region })))
     }
 

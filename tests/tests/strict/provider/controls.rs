@@ -1,5 +1,7 @@
 //! What a test may ask of the provider. Each concerns all of the process, so such a test runs alone.
 
+use std::sync::Arc;
+
 use super::{Damage, world};
 
 /// Has every endpoint report an error that belongs to no operation, as efa's do.
@@ -22,6 +24,11 @@ pub fn keep_open(memory: &[u8]) {
 
 pub fn set_damage(damage: Option<Damage>) {
     world().damage = damage;
+}
+
+/// Has `hook` run whenever `len` bytes are about to be registered.
+pub fn before_registering(len: usize, hook: impl Fn() + Send + Sync + 'static) {
+    let _earlier = world().hook.replace((len, Arc::new(hook)));
 }
 
 /// How many regions have ever been registered.

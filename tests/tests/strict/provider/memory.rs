@@ -84,6 +84,8 @@ unsafe extern "C" fn register(
     out: *mut *mut fid_mr,
     _: *mut c_void,
 ) -> c_int {
+    let hook = world().hook.clone().filter(|hook| hook.0 == len);
+    hook.into_iter().for_each(|(_, hook)| hook());
     let (mut world, parent) = (world(), domain.addr());
     require(len > 0 && offset == 0 && flags == 0, "a region has a length, and no offset or flag");
     let (fabric, serial) = (world.profile(parent).fabric, world.next_serial());

@@ -22,7 +22,7 @@ mod transfers;
 use std::collections::HashMap;
 use std::ffi::c_int;
 use std::ops::{Index, IndexMut};
-use std::sync::{LazyLock, Mutex, MutexGuard};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
 use self::endpoints::{Endpoint, Operation};
 use self::memory::{Domain, Region};
@@ -53,6 +53,8 @@ struct World {
     /// Regions that begin at these addresses fail to close.
     stuck: Vec<usize>,
     damage: Option<Damage>,
+    /// What runs before so many bytes are registered.
+    hook: Option<(usize, Arc<dyn Fn() + Send + Sync>)>,
 }
 
 /// What happens to each message on its way.
