@@ -55,6 +55,10 @@ impl Offers {
         self.0.is_none()
     }
 
+    pub(crate) fn put_first(&mut self, offer: Offer) {
+        self.0.get_or_insert_default().insert(0, offer);
+    }
+
     pub(crate) fn iter(&self) -> impl Iterator<Item = &Offer> {
         self.0.iter().flat_map(|list| list.iter())
     }

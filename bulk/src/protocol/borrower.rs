@@ -22,9 +22,17 @@ struct Held {
     /// The slot of its call, until that is answered or the grant is recalled. No fragment begins to
     /// use it after that.
     call: Option<u16>,
+    /// Whether it is for a parcel that is being fetched, and so belongs to no call.
+    kept: bool,
     /// The fragments that use it, and the bytes that earlier ones have moved.
     users: usize,
     moved: u64,
+}
+
+impl Held {
+    fn is_usable(&self) -> bool {
+        self.call.is_some() || self.kept
+    }
 }
 
 /// An advance grant from some offset on.
@@ -54,7 +62,7 @@ impl Borrower {
             if usize::from(number) >= MAX_ADVANCES || self.get(number).is_some() {
                 return Err(violation("a grant is repeated, or there are too many"));
             }
-            self.held.push(Held { advance, call: None, users: 0, moved: 0 });
+            self.held.push(Held { advance, call: None, kept: false, users: 0, moved: 0 });
         }
         let request: Head = take(&mut &**rest)?;
         self.held[first..].iter_mut().for_each(|held| held.call = Some(request.slot.get()));
@@ -67,7 +75,7 @@ impl Borrower {
             len.get().checked_sub(offset.checked_sub(start.get())?).filter(|left| *left > 0)
         };
         // The newest is the least likely to be returned or recalled soon.
-        self.held.iter().rev().filter(|held| held.call.is_some()).find_map(|held| {
+        self.held.iter().rev().filter(|held| held.is_usable()).find_map(|held| {
             let Advance { number, writes, key: lent, offset: start, len, grant } = held.advance;
             let len = left(start, len)?.min(left(key.start, key.len)?);
             let mut grant = grant_from_wire(grant);
@@ -93,7 +101,16 @@ impl Borrower {
 
     /// The grant may have been returned already, in a frame that has crossed this one.
     pub fn on_recall(&mut self, number: u16, queues: &mut Queues) {
-        self.get(number).into_iter().for_each(|held| held.call = None);
+        self.get(number).into_iter().for_each(|held| (held.call, held.kept) = (None, false));
+        self.return_idle(queues);
+    }
+
+    /// Sets whether the grant for `key` is kept, apart from any call.
+    pub fn keep(&mut self, key: Key, kept: bool, queues: &mut Queues) {
+        for held in self.held.iter_mut().filter(|held| held.advance.key == key && held.is_usable())
+        {
+            (held.call, held.kept) = (None, kept);
+        }
         self.return_idle(queues);
     }
 
@@ -104,7 +121,7 @@ impl Borrower {
     }
 
     fn return_idle(&mut self, queues: &mut Queues) {
-        for held in self.held.extract_if(.., |held| held.call.is_none() && held.users == 0) {
+        for held in self.held.extract_if(.., |held| !held.is_usable() && held.users == 0) {
             let head = Head::bare(frames::RETURN, held.advance.number.get());
             queues.control.push_back(head.with(&[U64::new(held.moved).as_bytes()]));
         }

@@ -1,13 +1,16 @@
 //! What the transfer protocol needs from the engine, and what it tells it.
 
-use petasos_na::Error;
-use petasos_na::provider::{ConnId, Direct, Rma};
+use std::collections::BTreeMap;
+
+use petasos_na::provider::{ConnId, Direct, OpId, Rma};
+use petasos_na::table::Id;
+use petasos_na::{Error, ErrorKind, Result};
 
 use super::directory::Lease;
 use super::frames::Side;
 use super::regions::RegistrationJob;
 use crate::ids::{LinkId, OperationId};
-use crate::memory::Memory;
+use crate::memory::{Memory, take_back};
 
 /// The engine's providers, by number.
 pub trait Endpoints {
@@ -57,6 +60,8 @@ pub enum Event {
     Failed(OperationId, Error, bool),
     /// A fragment's region was retired: call [`Transfers::interrupt`](super::Transfers::interrupt).
     Interrupt(FragmentId),
+    /// The pull of a parcel on this link has ended. The flag says whether that is a reply.
+    Fetched(LinkId, bool, Result<Vec<u8>>),
     /// Memory is to be registered, outside the lock.
     Register(RegistrationJob),
     /// This core has a mirror of a region that was retired: call its
@@ -65,4 +70,37 @@ pub enum Event {
     /// Nothing touches a mirror any more. Drop its view, if that is given, and only then call its
     /// home's [`end_lease`](super::Resources::end_lease).
     MirrorEnded(Lease, Option<Box<Memory>>),
+}
+
+/// The transfers that pull parcels. They are no operations of the engine's, so they end otherwise.
+#[derive(Default)]
+pub(super) struct Fetches {
+    open: BTreeMap<OperationId, (LinkId, bool)>,
+    count: u64,
+}
+
+impl Fetches {
+    /// An id that the engine never issues.
+    pub fn add(&mut self, link: LinkId, is_reply: bool) -> OperationId {
+        self.count += 1;
+        let id = OperationId::from_raw(OpId::private(self.count).raw());
+        self.open.insert(id, (link, is_reply));
+        id
+    }
+
+    /// Makes the end of one of them an [`Event::Fetched`].
+    pub fn translate(&mut self, event: Event) -> Event {
+        let (Event::Released(Some(id), _) | Event::Stranded(Some(id)) | Event::Failed(id, ..)) =
+            event
+        else {
+            return event;
+        };
+        let Some((link, is_reply)) = self.open.remove(&id) else { return event };
+        let bytes = match event {
+            Event::Released(_, memory) => take_back(memory),
+            Event::Failed(_, cause, _) => Err(cause),
+            _ => Err(Error::new(ErrorKind::Quarantined, "its buffer could not be deregistered")),
+        };
+        Event::Fetched(link, is_reply, bytes)
+    }
 }

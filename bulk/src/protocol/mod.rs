@@ -29,6 +29,7 @@ mod fragment;
 mod frames;
 mod lender;
 mod owner;
+mod parcel;
 mod regions;
 mod registry;
 mod requester;
@@ -53,6 +54,7 @@ pub use self::frames::LEND;
 use self::frames::Side;
 use self::lender::Lender;
 use self::owner::Owner;
+pub use self::parcel::Parcel;
 pub use self::regions::{RegionId, RegistrationJob};
 use self::requester::Requester;
 pub use self::resources::{Resources, Traffic};
@@ -63,10 +65,8 @@ pub use crate::key::Permission;
 use crate::memory::Memory;
 use crate::offers::Offers;
 
-/// The kinds of frame that belong to this protocol.
+/// The kinds of frame that belong to this protocol, but for the three of advance grants that follow them.
 pub const KINDS: RangeInclusive<u8> = frames::OPEN..=frames::ATOMIC;
-/// Those that it has beyond them if both sides know advance grants.
-pub const ADVANCE_KINDS: RangeInclusive<u8> = LEND..=frames::RECALL;
 
 /// The transfers and atomics of one link, in both directions.
 #[derive(Debug, Default)]

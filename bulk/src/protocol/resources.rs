@@ -9,7 +9,7 @@ use petasos_na::provider::{Arena, Direct, Fence, OpId};
 use petasos_na::table::Table;
 
 use super::directory::{Directory, Lease};
-use super::events::{Endpoints, Event, FragmentId};
+use super::events::{Endpoints, Event, Fetches, FragmentId};
 use super::regions::{Pin, RegionId, Regions, RegistrationJob};
 use super::staging::{Staging, StagingJob};
 use crate::ids::{LinkId, OperationId};
@@ -46,6 +46,7 @@ pub struct Resources {
     /// Each pins its memory by itself, since it may outlast its fragment and its link.
     pub(super) in_flight: Table<OpId, (FragmentId, Pin)>,
     pub(super) jobs: Vec<StagingJob>,
+    pub(super) fetches: Fetches,
     pub(super) traffic: Traffic,
     /// How many bytes one link may have in messages.
     pub(super) window: u64,
@@ -68,8 +69,8 @@ impl Resources {
     /// - The providers are dropped before [`close`](Self::close), and before this is.
     /// - An arena is removed only once no region lies in it.
     pub unsafe fn new(window: u64, max_quarantine: u64) -> Self {
-        let (regions, staging, in_flight, jobs, traffic) = Default::default();
-        Self { regions, staging, in_flight, jobs, traffic, window, max_quarantine }
+        let (regions, staging, in_flight, jobs, fetches, traffic) = Default::default();
+        Self { regions, staging, in_flight, jobs, fetches, traffic, window, max_quarantine }
     }
 
     /// Shares what is exposed from now on with the other cores of `directory`.
@@ -129,7 +130,7 @@ impl Resources {
     /// Ends grants and registrations that are due, up to the next thing for the engine to act on.
     /// Take them all before a connection is closed.
     pub fn next_event(&mut self, endpoints: &mut impl Endpoints) -> Option<Event> {
-        self.regions.next_event(endpoints)
+        self.regions.next_event(endpoints).map(|event| self.fetches.translate(event))
     }
 
     /// The copies to run outside the lock. Each then goes to its link's

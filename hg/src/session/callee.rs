@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use petasos_bulk::protocol::Transfers;
 use petasos_bulk::shares::Tenant;
+use petasos_bulk::{Key, Offers};
 use petasos_na::frame::{Head, take, violation};
 use petasos_na::provider::{ErrorExt, Time};
 use petasos_na::{Error, ErrorKind, Payload, Result};
@@ -14,6 +16,7 @@ use super::context::{Context, Event, Intake};
 use super::frames::{self, MAX_DEPTH, SHORT, weight};
 use super::message::{Incoming, Outgoing};
 use super::outbox::{Outbox, Wire};
+use super::parcels::Shipment;
 use crate::limits::too_large;
 
 /// What a request is charged beyond its bytes, for the tables that it takes up.
@@ -82,7 +85,7 @@ impl Callee {
     }
 
     pub fn is_busy(&self) -> bool {
-        self.serving > 0 || self.incoming.is_some()
+        self.serving > 0 || self.incoming.is_some() || self.has_unsent()
     }
 
     #[inline]
@@ -92,6 +95,7 @@ impl Callee {
 
     pub fn is_starved(&mut self) -> bool {
         self.incoming.as_mut().is_some_and(|incoming| incoming.0.is_starved())
+            | self.replies.values_mut().next().is_some_and(Outgoing::is_stuck)
     }
 
     /// Takes in a request that needs no second thought: it is light, whole and welcome. Returns the
@@ -130,6 +134,36 @@ impl Callee {
         self.make_room(head, cx)?;
         self.incoming = Some(Box::new((Incoming::new(head), cx.now.plus_nanos(remaining))));
         self.on_request_more(rest, outbox, cx)
+    }
+
+    /// Begins a request that is a parcel. The inner result says whether there is room to pull it.
+    pub fn on_parcel(
+        &mut self,
+        head: Head,
+        mut rest: &[u8],
+        key: Key,
+        cx: &mut Context,
+    ) -> Result<Result<()>> {
+        let remaining = take::<U64>(&mut rest)?.get().min(cx.max_call_time);
+        self.make_room(head, cx)?;
+        let incoming = Incoming::of_parcel(head, key);
+        let has_room = self.has_room(incoming.held(), cx);
+        cx.buffered += incoming.held() as u64;
+        self.incoming = Some(Box::new((incoming, cx.now.plus_nanos(remaining))));
+        Ok(if has_room { Ok(()) } else { Err(overloaded()) })
+    }
+
+    pub fn unpack(&mut self, bytes: Result<Payload>, cx: &mut Context) -> Option<Key> {
+        let (incoming, _) = self.incoming.as_deref_mut()?;
+        cx.buffered -= incoming.held() as u64;
+        let key = incoming.unpack(bytes);
+        cx.buffered += incoming.held() as u64;
+        key
+    }
+
+    pub fn on_taken(&mut self, cx: &mut Context) -> Option<Box<Shipment>> {
+        let (&key, _) = self.replies.first_key_value().filter(|(_, it)| it.is_shipped())?;
+        self.forget_reply(key, cx)
     }
 
     /// Checks a request against the credits that we gave, and makes sure that its slot exists.
@@ -269,7 +303,7 @@ impl Callee {
         } else {
             let key = self.replies.last_key_value().map_or(0, |(last, _)| last + 1);
             (cx.buffered, self.reply_bytes) = (cx.buffered + len as u64, self.reply_bytes + len);
-            self.replies.insert(key, Outgoing { slot, payload, sent: 0 });
+            self.replies.insert(key, Outgoing { slot, payload, sent: 0, shipment: None });
             self.slots[usize::from(slot)] = Slot::Replying(key);
         }
     }
@@ -290,13 +324,26 @@ impl Callee {
         }
     }
 
-    /// Sends one frame of a long reply, and returns its bytes.
-    pub fn pump(&mut self, outbox: &mut Outbox, wire: &mut impl Wire, cx: &mut Context) -> usize {
+    /// Sends one frame of a long reply, and returns its bytes. `lender` is given if it may be a parcel.
+    pub fn pump(
+        &mut self,
+        lender: Option<&mut Transfers>,
+        outbox: &mut Outbox,
+        wire: &mut impl Wire,
+        cx: &mut Context,
+    ) -> usize {
         let Some((&key, reply)) = self.replies.iter_mut().next() else { return 0 };
         let head = match reply.sent {
             0 => Head::new(frames::REPLY, 0, reply.slot, reply.payload.len() as u32),
             _ => Head::bare(frames::REPLY_MORE, reply.slot),
         };
+        if lender.is_some() && reply.sent == 0 && reply.shipment.is_none() {
+            reply.shipment =
+                Shipment::of((head.as_bytes(), &mut reply.payload), &mut Offers::default(), cx);
+        }
+        if let Some(shipment) = &mut reply.shipment {
+            return shipment.send((reply.slot, lender), outbox, wire, cx);
+        }
         let sent = reply.send(head, outbox, wire);
         if reply.has_left() {
             self.forget_reply(key, cx);
@@ -304,16 +351,24 @@ impl Callee {
         sent
     }
 
-    fn forget_reply(&mut self, key: u64, cx: &mut Context) {
-        if let Some(Outgoing { slot, payload, .. }) = self.replies.remove(&key) {
-            (cx.buffered, self.reply_bytes) =
-                (cx.buffered - payload.len() as u64, self.reply_bytes - payload.len());
-            self.slots[usize::from(slot)] = Slot::Free;
-        }
+    fn forget_reply(&mut self, key: u64, cx: &mut Context) -> Option<Box<Shipment>> {
+        let reply = self.replies.remove(&key)?;
+        (cx.buffered, self.reply_bytes) =
+            (cx.buffered - reply.len() as u64, self.reply_bytes - reply.len());
+        self.slots[usize::from(reply.slot)] = Slot::Free;
+        reply.shipment
     }
 
     pub fn on_cancel(&mut self, slot: u16, tenant: Tenant, outbox: &mut Outbox, cx: &mut Context) {
         match self.slots.get(usize::from(slot)).copied() {
+            // Its answer must not overtake the end of its pull.
+            _ if let Some((incoming @ Incoming { parcel: Some(_), .. }, _)) =
+                self.incoming.as_deref_mut()
+                && incoming.head.slot == slot =>
+            {
+                cx.buffered -= incoming.held() as u64;
+                incoming.bytes = Err(cancelled());
+            }
             _ if self.incoming.as_ref().is_some_and(|entry| entry.0.head.slot == slot) => {
                 self.take_incoming(cx);
                 refuse(slot, &cancelled(), outbox, cx);
@@ -321,7 +376,9 @@ impl Callee {
             Some(Slot::Serving { serial, .. }) => {
                 cx.events.push_back(Event::Cancelled(tenant, serial))
             }
-            Some(Slot::Replying(key)) if self.replies[&key].sent == 0 => {
+            Some(Slot::Replying(key))
+                if let Outgoing { sent: 0, shipment: None, .. } = self.replies[&key] =>
+            {
                 self.forget_reply(key, cx);
                 fail(slot, &cancelled().mark_as_run(), outbox);
             }
@@ -341,7 +398,7 @@ impl Callee {
 
     /// Frees the room that a burst took.
     pub fn shrink(&mut self) {
-        if !self.is_busy() && !self.has_unsent() {
+        if !self.is_busy() {
             self.slots = Vec::new();
         }
     }
@@ -350,7 +407,9 @@ impl Callee {
     pub fn close(&mut self, tenant: Tenant, cx: &mut Context) {
         self.take_incoming(cx);
         cx.buffered -= self.reply_bytes as u64;
-        for slot in std::mem::take(self).slots {
+        let Self { slots, replies, .. } = std::mem::take(self);
+        replies.into_values().filter_map(|it| it.shipment).for_each(|it| it.end(cx));
+        for slot in slots {
             if let Slot::Serving { serial, one_way: false, .. } = slot {
                 cx.events.push_back(Event::Cancelled(tenant, serial));
             }

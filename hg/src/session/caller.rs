@@ -11,7 +11,7 @@ use std::hint::cold_path;
 use std::task::Poll;
 
 use petasos_bulk::protocol::Transfers;
-use petasos_bulk::{Offers, OperationId};
+use petasos_bulk::{Key, Offers, OperationId};
 use petasos_na::frame::{Head, violation};
 use petasos_na::provider::{MIN_FRAME, Time};
 use petasos_na::{Error, ErrorKind, Payload, Result};
@@ -22,6 +22,7 @@ use super::context::{Context, Event};
 use super::frames::{self, MAX_DEPTH, RequestHead, SHORT, weight};
 use super::message::{Incoming, Outgoing};
 use super::outbox::{Outbox, Wire};
+use super::parcels::Shipment;
 use crate::limits::too_large;
 
 const MAX_SLOTS: usize = 1 << u16::BITS;
@@ -111,6 +112,7 @@ impl Caller {
 
     pub fn is_starved(&mut self) -> bool {
         self.incoming.as_mut().is_some_and(|incoming| incoming.is_starved())
+            | self.outgoing.as_mut().is_some_and(|outgoing| outgoing.is_stuck())
     }
 
     /// Whether handlers wait for the peer, and it has answered nothing since this was last asked.
@@ -185,29 +187,46 @@ impl Caller {
         cx: &mut Context,
     ) -> usize {
         if let Some(outgoing) = &mut self.outgoing {
+            if let Some(shipment) = &mut outgoing.shipment {
+                return shipment.send((outgoing.slot, lender), outbox, wire, cx);
+            }
             let sent = outgoing.send(Head::bare(frames::REQUEST_MORE, outgoing.slot), outbox, wire);
             let left =
                 self.outgoing.take_if(|it| it.has_left()).map(|it| &self.slots[it.slot.into()]);
             cx.events.extend(left.filter(|slot| slot.one_way).map(|slot| Event::Left(slot.id)));
             return sent;
         }
-        let Some((call, payload, offers)) = self.next_to_send().and_then(|id| self.dequeue(id))
+        let Some((call, mut payload, mut offers)) =
+            self.next_to_send().and_then(|id| self.dequeue(id))
         else {
             return 0;
         };
-        let len = payload.len();
+        let (len, mut shipment) = (payload.len(), None);
         let from_reserve = self.nesting == Nesting::Reserve && !self.has_credit(len);
         let refusal = if len > self.max_message {
             too_large(len, self.max_message, "peer")
         } else if from_reserve && self.is_reserved(call.depth) {
             too_deep("limits.max_calls_per_peer")
-        } else if let Some(sent) = begin_request(
-            (self.head(&call, len, cx), &payload),
-            lender.map(|it| (it, &offers)),
-            outbox,
-            wire,
-            cx,
-        ) {
+        } else if let Some(sent) = {
+            // A one-way call ends once it has left, and its sender may then be gone.
+            if lender.is_some() && !call.one_way && outbox.is_clear() {
+                shipment = Shipment::of(
+                    (self.head(&call, len, cx).as_bytes(), &mut payload),
+                    &mut offers,
+                    cx,
+                );
+            }
+            shipment.as_ref().map(|_| 0)
+        }
+        .or_else(|| {
+            begin_request(
+                (self.head(&call, len, cx), &payload),
+                lender.map(|it| (it, &offers)),
+                outbox,
+                wire,
+                cx,
+            )
+        }) {
             let slot =
                 self.slots.insert(Slot { from_reserve, ..Slot::of(&call, weight(len)) }) as u16;
             self.weight += weight(len);
@@ -216,7 +235,7 @@ impl Caller {
             }
             cx.events.push_back(Event::Sent(call.id, slot));
             if sent < len {
-                self.outgoing = Some(Box::new(Outgoing { slot, payload, sent }));
+                self.outgoing = Some(Box::new(Outgoing { slot, payload, sent, shipment }));
             } else if call.one_way {
                 cx.events.push_back(Event::Left(call.id));
             }
@@ -281,12 +300,32 @@ impl Caller {
     }
 
     pub fn on_long_reply(&mut self, head: Head, part: &[u8], cx: &mut Context) -> Result<()> {
+        self.begin_reply(Incoming::new(head), cx)?;
+        self.on_reply_more(part, cx)
+    }
+
+    pub fn on_parcel(&mut self, head: Head, key: Key, cx: &Context) -> Result<()> {
+        self.begin_reply(Incoming::of_parcel(head, key), cx)
+    }
+
+    pub fn unpack(&mut self, bytes: Result<Payload>) -> Option<Key> {
+        self.incoming.as_mut()?.unpack(bytes)
+    }
+
+    pub fn on_taken(&mut self) -> Option<Box<Shipment>> {
+        self.outgoing.take_if(|it| it.is_shipped())?.shipment
+    }
+
+    fn begin_reply(
+        &mut self,
+        incoming @ Incoming { head, .. }: Incoming,
+        cx: &Context,
+    ) -> Result<()> {
         self.slots.get(head.slot.get().into()).ok_or_else(unasked)?;
         if self.incoming.is_some() || head.len.get() as usize > cx.limits.max_message() {
             return Err(violation("a long reply is out of turn or over the limit"));
         }
-        self.incoming = Some(Box::new(Incoming::new(head)));
-        self.on_reply_more(part, cx)
+        Ok(self.incoming = Some(Box::new(incoming)))
     }
 
     pub fn on_reply_more(&mut self, part: &[u8], cx: &mut Context) -> Result<()> {
@@ -324,8 +363,17 @@ impl Caller {
         let Some(slot) = slot else { return self.dequeue(id).is_none() };
         // Its answer may have come in this very round.
         if self.slots.get(slot.into()).is_some_and(|slot| slot.id == id) {
-            outbox.push(Head::bare(frames::CANCEL, slot).with(&[]));
-            return self.outgoing.take_if(|outgoing| outgoing.slot == slot).is_none();
+            let outgoing = self.outgoing.as_mut().filter(|it| it.slot == slot);
+            match outgoing.and_then(|it| it.shipment.as_mut()) {
+                Some(shipment) if shipment.is_sent() => {
+                    outbox.push(Head::bare(frames::CANCEL, slot).with(&[]))
+                }
+                Some(shipment) => shipment.cancelled = true,
+                None => {
+                    outbox.push(Head::bare(frames::CANCEL, slot).with(&[]));
+                    return self.outgoing.take_if(|outgoing| outgoing.slot == slot).is_none();
+                }
+            }
         }
         true
     }
@@ -339,7 +387,8 @@ impl Caller {
 
     pub fn close(&mut self, cause: &Error, cx: &mut Context) {
         let Self { slots, queue, outgoing, .. } = std::mem::take(self);
-        let unsent = outgoing.map(|outgoing| usize::from(outgoing.slot));
+        let unsent = outgoing.as_ref().filter(|it| !it.is_shipped()).map(|it| usize::from(it.slot));
+        outgoing.and_then(|it| it.shipment).into_iter().for_each(|it| it.end(cx));
         let sent = slots.into_iter().map(|(index, slot)| (slot.id, Some(index) != unsent));
         let all = sent.chain(queue.into_keys().map(|id| (id, false)));
         cx.events

@@ -30,6 +30,8 @@ pub(crate) struct Context {
     pub refused: u64,
     /// The serial number of the last call that was taken in. None has 0.
     pub serial: u64,
+    /// Where the keys of parcels come from. Without it, none is sent.
+    pub secrets: Option<blake3::OutputReader>,
 }
 
 /// Whose calls are taken in.
@@ -73,6 +75,7 @@ impl Context {
             buffered: 0,
             refused: 0,
             serial: 0,
+            secrets: None,
         }
     }
 

@@ -24,6 +24,10 @@ pub const REPLY_MORE: u8 = 9;
 /// In place of a reply. `flag` is an error code, `len` 1 if the call may have run; then text.
 pub const FAILURE: u8 = 10;
 pub const CANCEL: u8 = 11;
+/// Then a key, and the first frame of a request or a reply, whose bytes are to be pulled with that.
+pub const PARCEL: u8 = 23;
+/// The last parcel is no longer needed. `flag` is 1 if it was a reply.
+pub const TAKEN: u8 = 24;
 
 /// The bits of a hello's features. One is used only if both sides have it.
 pub mod features {
@@ -31,7 +35,7 @@ pub mod features {
     pub const NESTING: u64 = 1;
     /// A fragment of a transfer may be a list of ranges.
     pub const RANGE_LISTS: u64 = 2;
-    /// A request may bring grants for the handles in it.
+    /// A request may bring grants for the handles in it, and a long message may be a parcel.
     pub const ADVANCES: u64 = 4;
     pub const ALL: u64 = NESTING | RANGE_LISTS | ADVANCES;
 }

@@ -1,10 +1,12 @@
 //! Messages longer than a frame: cutting them up, and putting them together.
 
+use petasos_bulk::Key;
 use petasos_na::frame::{Head, violation};
 use petasos_na::{Payload, Result, copy, out_of_memory};
 use zerocopy::IntoBytes;
 
 use super::outbox::{Outbox, Wire};
+use super::parcels::Shipment;
 
 /// A message on its way out.
 pub(super) struct Outgoing {
@@ -12,9 +14,25 @@ pub(super) struct Outgoing {
     pub payload: Payload,
     /// How much of it has left.
     pub sent: usize,
+    /// It has the bytes, if they go as a parcel.
+    pub shipment: Option<Box<Shipment>>,
 }
 
 impl Outgoing {
+    pub fn len(&self) -> usize {
+        self.shipment.as_ref().map_or(self.payload.len(), |it| it.len)
+    }
+
+    /// Whether it is a parcel that the peer knows of.
+    pub fn is_shipped(&self) -> bool {
+        self.shipment.as_ref().is_some_and(|it| it.is_sent())
+    }
+
+    /// Whether it is a parcel, and was that already when this was last asked.
+    pub fn is_stuck(&mut self) -> bool {
+        self.shipment.as_mut().is_some_and(|it| it.is_stuck())
+    }
+
     /// Sends the next frame, which begins with `head`. Returns its bytes, or 0 if it has to wait.
     pub fn send(&mut self, head: Head, outbox: &mut Outbox, wire: &mut impl Wire) -> usize {
         let sent = outbox.send(wire, head.as_bytes(), &self.payload[self.sent..]).unwrap_or(0);
@@ -35,15 +53,35 @@ pub(super) struct Incoming {
     pub bytes: Result<Payload>,
     /// Whether any came since this was last asked.
     grew: bool,
+    /// Its key, while it is being pulled as a parcel.
+    pub parcel: Option<Key>,
 }
 
 impl Incoming {
     pub fn new(head: Head) -> Self {
-        Self { head, missing: head.len.get() as usize, bytes: Ok(Payload::default()), grew: true }
+        let missing = head.len.get() as usize;
+        Self { head, missing, bytes: Ok(Payload::default()), grew: true, parcel: None }
+    }
+
+    pub fn of_parcel(head: Head, key: Key) -> Self {
+        Self { parcel: Some(key), ..Self::new(head) }
+    }
+
+    /// Takes in the bytes of its parcel, and returns the key that they had.
+    pub fn unpack(&mut self, bytes: Result<Payload>) -> Option<Key> {
+        let key = self.parcel.take()?;
+        self.missing = 0;
+        if self.bytes.is_ok() {
+            self.bytes = bytes;
+        }
+        Some(key)
     }
 
     pub fn held(&self) -> usize {
-        self.bytes.as_ref().map_or(0, |bytes| bytes.capacity().min(self.head.len.get() as usize))
+        let len = self.head.len.get() as usize;
+        let held =
+            |bytes: &Payload| if self.parcel.is_some() { len } else { bytes.capacity().min(len) };
+        self.bytes.as_ref().map_or(0, held)
     }
 
     /// Whether nothing has been added since this was last asked.
@@ -54,7 +92,9 @@ impl Incoming {
     /// Adds a part, and returns whether the message is whole.
     pub fn extend(&mut self, part: &[u8]) -> Result<bool> {
         let (missing, len) = (self.missing.checked_sub(part.len()), self.head.len.get() as usize);
-        self.missing = missing.ok_or_else(|| violation("a message is longer than it said"))?;
+        self.missing = missing
+            .filter(|_| self.parcel.is_none())
+            .ok_or_else(|| violation("a message is longer than it said"))?;
         self.grew |= !part.is_empty();
         if let Ok(bytes) = &mut self.bytes {
             let bytes = bytes.as_vec_for(len);

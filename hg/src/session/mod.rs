@@ -11,6 +11,7 @@ mod handshake;
 mod liveness;
 mod message;
 mod outbox;
+mod parcels;
 mod peer;
 #[cfg(test)]
 mod tests;
@@ -19,7 +20,7 @@ use petasos_bulk::protocol::{self, Path, Resources, Transfers};
 use petasos_bulk::shares::Tenant;
 use petasos_bulk::{Offers, OperationId};
 use petasos_na::frame::{Head, take, violation};
-use petasos_na::provider::{MIN_FRAME, PLACED_HEAD};
+use petasos_na::provider::{Fence, MIN_FRAME, PLACED_HEAD};
 use petasos_na::{Error, Payload, Result};
 use zerocopy::FromBytes;
 
@@ -113,7 +114,8 @@ impl Session {
         self.caller.establish(greeting.credits, greeting.max_message, nesting);
         self.callee.establish(greeting.max_message, nesting);
         self.advances = greeting.features & features::ADVANCES != 0;
-        self.lends = self.advances && path.direct.is_some_and(|direct| direct.max_advance > 0);
+        self.lends = self.advances
+            && path.direct.is_some_and(|it| it.fence == Fence::Revoke && it.max_advance > 0);
         let lists = greeting.features & features::RANGE_LISTS != 0;
         self.transfers.establish(Path { lists, incarnation: greeting.incarnation, ..path });
         (self.phase, self.own) = (Phase::Ready, own);
@@ -159,12 +161,16 @@ impl Session {
     /// ends the link.
     pub fn handle_frame(&mut self, frame: &[u8], cx: &mut Context) -> Result<Option<Arrival>> {
         let arrival = self.act_on(frame, cx)?;
-        // A request that is refused, or cancelled as it arrives, gets no other answer.
         if arrival.is_none() && self.transfers.has_borrowed() {
-            self.transfers.end_calls(|slot| !self.callee.has_call(slot));
-            self.outbox.append(self.transfers.control_frames());
+            self.return_orphans();
         }
         Ok(arrival)
+    }
+
+    /// Returns the grants of requests that were refused, or cancelled as they arrived.
+    fn return_orphans(&mut self) {
+        self.transfers.end_calls(|slot| !self.callee.has_call(slot));
+        self.outbox.append(self.transfers.control_frames());
     }
 
     fn act_on(&mut self, frame: &[u8], cx: &mut Context) -> Result<Option<Arrival>> {
@@ -172,9 +178,9 @@ impl Session {
         let mut rest = frame;
         let head: Head = take(&mut rest)?;
         let request = |call: Option<_>| call.map(|(call, bytes)| Arrival::Request(call, bytes));
-        let kinds = if self.advances { protocol::ADVANCE_KINDS } else { protocol::KINDS };
+        let last = if self.advances { frames::TAKEN } else { *protocol::KINDS.end() };
         match (head.kind, &mut self.phase) {
-            (kind, _) if kind == 0 || kind > *kinds.end() => {
+            (kind, _) if kind == 0 || kind > last => {
                 return Err(frames::unknown(head));
             }
             (frames::BYE, _) => {
@@ -192,12 +198,13 @@ impl Session {
             }
             (protocol::LEND, _) => {
                 self.transfers.on_lend(head, &mut rest)?;
-                let head: Head = take(&mut rest)?;
-                if head.kind != frames::REQUEST {
-                    return Err(violation("grants came without a request"));
-                }
-                return self.callee.on_request(head, rest, &mut self.outbox, cx).map(request);
+                return match rest.first() {
+                    Some(&(frames::REQUEST | frames::PARCEL)) => self.act_on(rest, cx),
+                    _ => Err(violation("grants came without a message")),
+                };
             }
+            (frames::PARCEL, _) => self.on_parcel(rest, cx)?,
+            (frames::TAKEN, _) => self.on_taken(head, cx)?,
             (frames::REQUEST_MORE, _) => {
                 return self.callee.on_request_more(rest, &mut self.outbox, cx).map(request);
             }
@@ -325,8 +332,9 @@ impl Session {
             self.transfers(|transfers| transfers.advance(wire.rma(), cx.now, &mut cx.bulk));
             let controls = self.outbox.pump(wire);
             let lender = self.lends.then_some(&mut self.transfers);
-            let messages = self.caller.pump(lender, &mut self.outbox, wire, cx)
-                + self.callee.pump(&mut self.outbox, wire, cx);
+            let messages = self.caller.pump(lender, &mut self.outbox, wire, cx);
+            let lender = self.lends.then_some(&mut self.transfers);
+            let messages = messages + self.callee.pump(lender, &mut self.outbox, wire, cx);
             let mut sent = controls + messages;
             // Data goes on by itself for as long as nothing else has anything to send.
             while let Some(len) = self

@@ -20,6 +20,8 @@ const PARTS: Rpc<RemoteRead, ()> = Rpc::new("advances.parts");
 /// Starts a pull, and replies without waiting for it.
 const DETACH: Rpc<RemoteRead, ()> = Rpc::new("advances.detach");
 
+const ECHO: Rpc<Bytes, Bytes> = Rpc::new("advances.echo");
+
 const LEN: usize = 64 << 10;
 const NOW: Duration = Duration::ZERO;
 
@@ -40,6 +42,7 @@ impl Pair {
         let (wholes, parts, slot) = (pulled.clone(), pulled.clone(), detached.clone());
         let pool = server.pool(4, 5000).unwrap();
         let served = [
+            server.register(ECHO, async |_, bytes| Ok(bytes)),
             server.register(PULL, async move |call, (pause, from, _)| {
                 call.engine().sleep(pause).await?;
                 let bytes = call.pull(&from, vec![0; from.len() as usize]).await?;
@@ -330,4 +333,52 @@ fn owner_that_forces_messages_grants_nothing() {
     let _call = wary.peer(pair.server.addr()).unwrap().call(PULL, &args).start();
     pair.sim.sleep(SECOND / 2).unwrap();
     assert_eq!((pair.server.stats().counters.serving, pair.sim.audit().loans), (1, 0));
+}
+
+#[test]
+fn long_arguments_and_replies_are_pulled_in_one_trip_each() {
+    let delay = 10 * MILLISECOND;
+    for (fabric, len) in [(SimFabric::ReadWrite, 48 << 20), (SimFabric::ReadOnly, 300_000)] {
+        let (pair, bytes) =
+            (Pair::new(1, fabric), Bytes::from(pattern(1, 3000).repeat(len / 3000)));
+        pair.set_faults(|it| it.delay = delay);
+        let (began, before) = (pair.sim.elapsed(), pair.sim.audit().dialers_frames);
+        let call = pair.peer.call(ECHO, &bytes).start();
+        while pair.server.stats().counters.bytes_direct == 0 {
+            pair.sim.sleep(MILLISECOND / 10).unwrap();
+        }
+        assert_eq!(pair.sim.audit().dialers_frames - before, 1);
+        assert!(call.wait().unwrap() == bytes && pair.sim.elapsed() - began <= 6 * delay);
+        assert!(pair.counters().bytes_direct > 2 * bytes.len() as u64);
+        pair.assert_nothing_is_left();
+    }
+}
+
+#[test]
+fn long_messages_end_once_under_faults_and_leave_nothing() {
+    let (bytes, mut outcomes) = (Bytes::from(pattern(2, 300_000)), [0; 2]);
+    for seed in 0..60 {
+        let pair = Pair::new(seed, [SimFabric::ReadWrite, SimFabric::ReadOnly][seed as usize % 2]);
+        pair.set_faults(|it| {
+            (it.repeated_completions, it.late_completions, it.lateness) = (0.3, 0.3, MILLISECOND);
+            (it.failed_registrations, it.error_completions) = (0.2, 0.1);
+            it.broken_links = if seed % 3 == 0 { 0.03 } else { 0.0 };
+        });
+        let call =
+            |micros| pair.peer.call(ECHO, &bytes).timeout(Duration::from_micros(micros)).start();
+        for call in [10 * seed, 1_000_000, 40 * seed, 1_000_000].map(call) {
+            let reply = call.wait();
+            outcomes[usize::from(reply.is_ok())] += 1;
+            match reply {
+                Ok(reply) => assert!(reply == bytes, "seed {seed}"),
+                Err(error) => {
+                    assert_ne!(error.kind(), Some(ErrorKind::Protocol), "{seed}: {error}")
+                }
+            }
+        }
+        pair.set_faults(|_| {});
+        pair.assert_nothing_is_left();
+        assert!(pair.peer.call(ECHO, &bytes).wait().unwrap() == bytes, "seed {seed}");
+    }
+    assert!(outcomes.iter().all(|count| *count > 40), "{outcomes:?}");
 }

@@ -212,7 +212,9 @@ impl Node {
                 Event::Value(id, value) => self.end(id, Outcome::Value(value)),
                 Event::Failed(id, error, ran) => self.end(id, Outcome::Failed(error.kind(), ran)),
                 Event::Interrupt(id) => self.transfers.interrupt(id, &mut self.resources),
-                Event::Register(_) => panic!("the fabric has no registrar"),
+                Event::Register(_) | Event::Fetched(..) => {
+                    panic!("there is no registrar or parcel")
+                }
                 Event::Mirrored(..) | Event::MirrorEnded(..) => panic!("a side has one core"),
             }
         }

@@ -101,6 +101,7 @@ impl State {
         core.directory.take().into_iter().for_each(|directory| bulk.join(directory));
         let mut cx = Context::new(limits, bulk);
         (cx.room, cx.serial) = (room, core.floor());
+        cx.secrets = Some(blake3::Hasher::new_keyed(&seed).update(b"parcels").finalize_xof());
         let parts = Parts {
             links: Links::new(&core, &cx.limits, secret, seed),
             operations: Operations::new(core.floor()),
@@ -124,6 +125,12 @@ impl State {
             tasks,
             service,
         }
+    }
+
+    /// Has long requests and replies go in frames, for an engine whose pulls must not be one-sided.
+    #[expect(dead_code, reason = "the reactor has yet to pass `bulk.pull_method` on")]
+    pub fn keep_to_messages(&mut self) {
+        self.parts.cx.secrets = None;
     }
 
     pub fn links(&mut self) -> &mut Links {

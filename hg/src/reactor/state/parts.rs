@@ -137,6 +137,7 @@ impl Parts {
                     transfers.interrupt(id, bulk)
                 });
             }
+            BulkEvent::Fetched(link, is_reply, bytes) => self.on_fetched(link, is_reply, bytes),
             BulkEvent::Register(job) => self.garbage.push(registering::defer(job, &mut self.core)),
             BulkEvent::Mirrored(core, lease) => {
                 self.core.send(core, |state| state.bulk().0.retire_mirror(lease));
@@ -147,6 +148,20 @@ impl Parts {
                 self.core.send(lease.home, |state| state.bulk().0.end_lease(lease));
                 self.send_errands();
             }
+        }
+    }
+
+    /// Takes in a long message that a link has pulled.
+    fn on_fetched(&mut self, link: LinkId, is_reply: bool, bytes: Result<Vec<u8>>) {
+        let Self { links, admission, cx, .. } = self;
+        let Some(link) = links.table.get_mut(link).filter(|it| it.failure.is_none()) else {
+            return;
+        };
+        link.mark_dirty(&mut links.agenda);
+        match link.session.on_fetched(is_reply, bytes, cx) {
+            Ok(Some((call, bytes))) => admission.take_in(call, link, cx.now, |it| Ok(*it = bytes)),
+            Ok(None) => {}
+            Err(cause) => link.fail(cause, &mut links.agenda),
         }
     }
 
