@@ -23,6 +23,7 @@ use super::frames::{self, MAX_DEPTH, RequestHead, SHORT, weight};
 use super::message::{Incoming, Outgoing};
 use super::outbox::{Outbox, Wire};
 use super::parcels::Shipment;
+use crate::envelope::Envelope;
 use crate::limits::too_large;
 
 const MAX_SLOTS: usize = 1 << u16::BITS;
@@ -34,6 +35,7 @@ pub(crate) struct Outbound {
     /// With `None`, the handler gets the default timeout from when the request leaves.
     pub deadline: Option<Time>,
     pub one_way: bool,
+    pub enveloped: bool,
     pub depth: u8,
 }
 
@@ -76,6 +78,8 @@ pub(super) struct Caller {
     /// One bit for each depth whose reserve is in use.
     reserved: u128,
     nesting: Nesting,
+    /// Whether the peer reads envelopes.
+    pub envelopes: bool,
     /// The peer's limit on a message, and on the weight of all.
     max_message: usize,
     weight: usize,
@@ -196,37 +200,29 @@ impl Caller {
             cx.events.extend(left.filter(|slot| slot.one_way).map(|slot| Event::Left(slot.id)));
             return sent;
         }
-        let Some((call, mut payload, mut offers)) =
+        let Some((mut call, mut payload, mut offers)) =
             self.next_to_send().and_then(|id| self.dequeue(id))
         else {
             return 0;
         };
-        let (len, mut shipment) = (payload.len(), None);
+        if call.enveloped && !self.envelopes {
+            call.enveloped = false;
+            match Envelope::remove(&mut payload) {
+                Ok(()) => self.enqueue(call, payload, offers),
+                Err(refusal) => cx.events.push_back(Event::Failed(call.id, refusal, false)),
+            }
+            return size_of::<RequestHead>();
+        }
+        let len = payload.len();
         let from_reserve = self.nesting == Nesting::Reserve && !self.has_credit(len);
         let refusal = if len > self.max_message {
             too_large(len, self.max_message, "peer")
         } else if from_reserve && self.is_reserved(call.depth) {
             too_deep("limits.max_calls_per_peer")
-        } else if let Some(sent) = {
-            // A one-way call ends once it has left, and its sender may then be gone.
-            if lender.is_some() && !call.one_way && outbox.is_clear() {
-                shipment = Shipment::of(
-                    (self.head(&call, len, cx).as_bytes(), &mut payload),
-                    &mut offers,
-                    cx,
-                );
-            }
-            shipment.as_ref().map(|_| 0)
-        }
-        .or_else(|| {
-            begin_request(
-                (self.head(&call, len, cx), &payload),
-                lender.map(|it| (it, &offers)),
-                outbox,
-                wire,
-                cx,
-            )
-        }) {
+        } else if let head = self.head(&call, len, cx)
+            && let Some((sent, shipment)) =
+                begin_request((head, &mut payload, &mut offers), lender, outbox, wire, cx)
+        {
             let slot =
                 self.slots.insert(Slot { from_reserve, ..Slot::of(&call, weight(len)) }) as u16;
             self.weight += weight(len);
@@ -396,25 +392,34 @@ impl Caller {
     }
 }
 
-/// Sends the first frame of a request, with the grants that can be given for it. Returns how many of
-/// its bytes that took, unless it has to wait.
+/// Sends the first frame of a request with the grants that can be given for it, or makes it a parcel.
+/// Returns how many of its bytes have left, unless it has to wait.
 fn begin_request(
-    (head, bytes): (RequestHead, &[u8]),
-    lending: Option<(&mut Transfers, &Offers)>,
+    (head, bytes, offers): (RequestHead, &mut Payload, &mut Offers),
+    lender: Option<&mut Transfers>,
     outbox: &mut Outbox,
     wire: &mut impl Wire,
     cx: &mut Context,
-) -> Option<usize> {
-    let lending = lending.filter(|(_, offers)| !offers.is_empty() && outbox.is_clear());
-    let grants =
-        lending.and_then(|(it, offers)| Some(it.lend(offers, wire.rma()?, cx.now, &mut cx.bulk)));
+) -> Option<(usize, Option<Box<Shipment>>)> {
+    let lender = lender.filter(|_| outbox.is_clear());
+    // A one-way call ends once it has left, and its sender may then be gone.
+    if lender.is_some()
+        && head.head.flag & 1 == 0
+        && let shipment @ Some(_) = Shipment::of((head.as_bytes(), bytes), offers, cx)
+    {
+        return Some((0, shipment));
+    }
+    let lender = lender.filter(|_| !offers.is_empty());
+    let grants = lender.and_then(|it| Some(it.lend(offers, wire.rma()?, cx.now, &mut cx.bulk)));
     let Poll::Ready(grants) = grants.unwrap_or(Poll::Ready(None)) else { return None };
-    let Some(mut frame) = grants else { return outbox.send(wire, head.as_bytes(), bytes) };
+    let Some(mut frame) = grants else {
+        return Some((outbox.send(wire, head.as_bytes(), bytes)?, None));
+    };
     // The grants are out, so this frame must be one that can be queued if the wire is full.
     frame.extend_from_slice(head.as_bytes());
     let part = &bytes[..bytes.len().min(MIN_FRAME - frame.len())];
     outbox.send_short(wire, &frame, part);
-    Some(part.len())
+    Some((part.len(), None))
 }
 
 fn unasked() -> Error {

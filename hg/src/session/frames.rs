@@ -37,7 +37,9 @@ pub mod features {
     pub const RANGE_LISTS: u64 = 2;
     /// A request may bring grants for the handles in it, and a long message may be a parcel.
     pub const ADVANCES: u64 = 4;
-    pub const ALL: u64 = NESTING | RANGE_LISTS | ADVANCES;
+    /// A request may have an envelope, which names its encoding and its trace.
+    pub const ENVELOPES: u64 = 8;
+    pub const ALL: u64 = NESTING | RANGE_LISTS | ADVANCES | ENVELOPES;
 }
 
 /// The depth of a call that is nested this deeply, or more. One that no handler made has depth 0.

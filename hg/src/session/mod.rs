@@ -112,6 +112,7 @@ impl Session {
             _ => Nesting::Reserve,
         };
         self.caller.establish(greeting.credits, greeting.max_message, nesting);
+        self.caller.envelopes = greeting.features & features::ENVELOPES != 0;
         self.callee.establish(greeting.max_message, nesting);
         self.advances = greeting.features & features::ADVANCES != 0;
         self.lends = self.advances
@@ -256,8 +257,8 @@ impl Session {
 
     /// Whether a call of `len` bytes can leave whole, now.
     #[inline]
-    pub fn can_call_at_once(&self, len: usize) -> bool {
-        self.caller.can_send_short(len, &self.outbox)
+    pub fn can_call_at_once(&self, len: usize, enveloped: bool) -> bool {
+        self.caller.can_send_short(len, &self.outbox) && (!enveloped || self.caller.envelopes)
     }
 
     /// Sends such a call, and returns its slot. One that is one-way has left by then. Any other ends

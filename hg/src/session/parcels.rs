@@ -85,7 +85,7 @@ impl Shipment {
         std::mem::replace(&mut self.aged, true)
     }
 
-    pub fn end(self: Box<Self>, cx: &mut Context) {
+    pub fn end(self, cx: &mut Context) {
         self.parcel.end(&mut cx.bulk);
     }
 }

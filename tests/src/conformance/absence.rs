@@ -3,19 +3,22 @@
 
 use std::sync::mpsc;
 
-use petasos::{RemoteRead, RemoteWrite, Rpc, Segments};
+use petasos::{Bytes, RemoteRead, RemoteWrite, Rpc, Segments};
 
 use crate::data::{assert_same, pattern};
 use crate::rig::{PATIENCE, Rig};
 
 const WORK: Rpc<(RemoteRead, Option<RemoteWrite>), ()> = Rpc::new("test.absence");
+const LONG: Rpc<Bytes, ()> = Rpc::new("test.absence.long");
 const LEN: usize = 300_001;
 
 /// A handler pulls heap, pool and segments, whole, in chunks and by ranges. If the transport `writes`,
-/// it pushes too.
+/// it pushes too. Long arguments arrive likewise.
 pub fn handler_needs_nothing_of_the_owner(rig: &Rig, writes: bool) {
     let (server, (report, reports)) = (rig.server(|_| {}), mpsc::channel());
     let pool = server.pool(4, 50_000).unwrap();
+    let (arrive, arrivals) = mpsc::channel();
+    server.register(LONG, async move |_, bytes| Ok(arrive.send(bytes).unwrap())).unwrap();
     let work = async move |call: petasos::Call, (from, into): (RemoteRead, Option<RemoteWrite>)| {
         let whole = call.pull(&from, vec![0; LEN]).await?;
         let (mut chunks, mut tail) = (call.pull_chunks(&from.slice(3..)?, &pool), Vec::new());
@@ -53,4 +56,10 @@ pub fn handler_needs_nothing_of_the_owner(rig: &Rig, writes: bool) {
         call.wait().unwrap();
         assert_eq!(sink.reclaim().wait().unwrap() == data, writes, "{kind}");
     }
+
+    let long = Bytes::from(data.repeat(10));
+    let call = peer.call(LONG, &long).start();
+    client.flush();
+    assert_same(&arrivals.recv_timeout(PATIENCE / 4).unwrap(), &long, "long arguments");
+    call.wait().unwrap();
 }

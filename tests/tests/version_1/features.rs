@@ -12,7 +12,7 @@ const REQUEST: &str = "0c000000 00e8764817000000 8cec01864cdc63af 0000 0100";
 /// A link to a peer that grants one call, and has these `features` after its address.
 fn link(engine: &Engine, features: &str) -> (Wire, Peer) {
     let (mut wire, peer, call) = Wire::from(engine, |peer| peer.call(RPC, &()).start());
-    wire.expect("01 00 0000 'PTSO' 0100 0100 ?8 ?16 ?4 ?2 0000 0700000000000000");
+    wire.expect("01 00 0000 'PTSO' 0100 0100 ?8 ?16 ?4 ?2 0000 0f00000000000000");
     wire.send(&format!("{} {features}", HELLO.replace("00100004 0001", "00100004 0100")));
     wire.expect("06 00 0000 ...");
     wire.send("08 00 0000 01000000 00");
@@ -91,6 +91,25 @@ fn lend(slot: &str) -> String {
     format!("14 00 0000 01000000 {advance} 06 00 {slot} {REQUEST}")
 }
 
+/// A request in slot 0, whose 12 bytes are to be pulled.
+fn parcel() -> String {
+    let key = format!("07000000 0000000000000000 0c00000000000000 {}", "33".repeat(16));
+    format!("17 00 0000 00000000 {key} 06 00 0000 0c000000 00e8764817000000")
+}
+
+#[test]
+fn parcel_is_pulled_and_said_to_be_taken_before_its_answer() {
+    let engine = rig().client();
+    engine.register(RPC, async |_, ()| Ok(())).unwrap();
+    let (mut wire, _peer) = link(&engine, "0400000000000000");
+    wire.send(&parcel());
+    wire.expect("0c 00 0000 0c000000 07000000 ?32 0000000000000000");
+    wire.send("0f 01 0000 00000000 8cec01864cdc63af 0000 0100");
+    wire.send("12 00 0000 00000000 0000000000000000");
+    wire.expect("18 00 0000 00000000");
+    wire.expect("08 00 0000 01000000 00");
+}
+
 /// An engine whose handler of `RPC` answers only if its call is cancelled.
 fn waiting() -> Engine {
     let engine = rig().client();
@@ -115,7 +134,7 @@ fn advance_grant_is_returned_before_the_answer_or_when_it_is_recalled() {
 }
 
 #[test]
-fn advance_grant_that_is_repeated_unannounced_or_malformed_ends_the_link() {
+fn grant_or_parcel_that_is_repeated_unannounced_or_malformed_ends_the_link() {
     let (engine, feature) = (waiting(), "0400000000000000");
     for (features, frames) in [
         (feature, vec![lend("0000"), lend("0100")]),
@@ -123,10 +142,15 @@ fn advance_grant_that_is_repeated_unannounced_or_malformed_ends_the_link() {
         (feature, vec![lend("0000").replacen(" 0500 ", " 4000 ", 1)]),
         (feature, vec![lend("0000").replacen("01000000", "ffffffff", 1)]),
         (feature, vec![lend("0000").replacen(" 06 00 ", " 08 00 ", 1)]),
+        (feature, vec![parcel(), parcel()]),
+        (feature, vec![parcel(), "07 00 0000 00000000 00".into()]),
+        (feature, vec!["18 00 0000 00000000".into()]),
+        (feature, vec!["18 01 0000 00000000".into()]),
         (feature, vec!["15 00 0500 00000000 0000000000000000".into()]),
     ] {
         let (mut wire, _peer) = link(&engine, features);
         frames.iter().for_each(|frame| wire.send(frame));
-        wire.expect("03 09 0000 ...");
+        let bye = std::iter::repeat_with(|| wire.expect("...")).find(|frame| frame[0] != 12);
+        assert_eq!(bye.unwrap()[..2], [3, 9], "{frames:?}");
     }
 }
