@@ -25,7 +25,8 @@ pub struct Counters {
     pub bytes_direct: u64,
     /// Fragments of transfers that were planned as one-sided and went in messages instead.
     pub fallbacks: u64,
-    /// Times that memory was registered with a transport for one-sided access.
+    /// Times that memory was registered with a transport for one-sided access. On `shm://` that
+    /// costs nothing.
     pub registrations: u64,
     /// Completions with a stale, repeated or unknown id, which were dropped.
     pub stale_completions: u64,

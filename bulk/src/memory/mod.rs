@@ -59,6 +59,8 @@ pub struct Memory {
     /// What keeps the bytes alive; or, if they are borrowed, what keeps their scope from ending.
     owner: Option<Owner>,
     borrowed: bool,
+    /// Whether it is a long message, whose bytes do not count as a transfer's.
+    pub(crate) is_parcel: bool,
 }
 
 #[derive(Clone)]
@@ -88,7 +90,7 @@ impl Memory {
 
     #[inline]
     fn new(storage: Storage, len: u64, writable: bool, owner: Option<Owner>) -> Box<Self> {
-        Box::new(Self { storage, len, writable, owner, borrowed: false })
+        Box::new(Self { storage, len, writable, owner, borrowed: false, is_parcel: false })
     }
 
     /// Words that only atomics can reach.

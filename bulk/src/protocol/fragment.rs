@@ -97,6 +97,8 @@ pub(super) struct Fragment {
     pub id: FragmentId,
     pub step: Step,
     pub len: usize,
+    /// How many bytes it adds to the counters.
+    pub counted: u64,
     /// `Pull` if the bytes come into this side's memory, whichever side began it.
     direction: Direction,
     /// Its memory, until it no longer needs it. An atomic has none.
@@ -124,10 +126,12 @@ impl Fragment {
             (FragmentId { link: cx.path.link, side, slot }, ranges.iter().map(|it| it.1).sum());
         let pin = region.map(|region| cx.resources.regions.pin(region, Some(id)));
         cx.resources.traffic.fragments += 1;
+        let is_parcel = pin.as_ref().is_some_and(|pin| cx.resources.regions.memory(pin).is_parcel);
         Self {
             id,
             step: Step::Undecided,
             len,
+            counted: if is_parcel { 0 } else { len as u64 },
             direction,
             pin,
             ranges,
@@ -378,7 +382,7 @@ impl Fragment {
 
     pub fn count_as_direct(&self, cx: &mut Context<'_>) {
         let total = &mut cx.resources.traffic.bytes_direct;
-        *total = total.saturating_add(self.len as u64);
+        *total = total.saturating_add(self.counted);
     }
 
     /// If something that we cannot stop is using its memory, keeps `cause` until that is over.
@@ -452,7 +456,7 @@ impl Fragment {
             cx.resources.regions.registry.forget_dead_key(cx.path.endpoint);
         }
         let (traffic, moved) =
-            (&mut cx.resources.traffic, if succeeded { self.len as u64 } else { 0 });
+            (&mut cx.resources.traffic, if succeeded { self.counted } else { 0 });
         traffic.fragments -= 1;
         traffic.count(self.direction == Direction::Pull, moved);
     }

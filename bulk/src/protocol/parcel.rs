@@ -40,7 +40,9 @@ impl Parcel {
         bulk: &mut Resources,
     ) -> Self {
         let permission = Permission::Read;
-        let (region, key) = bulk.expose(for_reading(Contents(bytes)).0, permission, secret);
+        let (mut memory, _) = for_reading(Contents(bytes));
+        memory.is_parcel = true;
+        let (region, key) = bulk.expose(memory, permission, secret);
         offers.put_first(Offer { key, offset: 0, len: key.len.get(), permission });
         Self { region, key }
     }
@@ -77,7 +79,8 @@ impl Transfers {
         }
         let handle = Handle::new(path.incarnation, None, key, MemoryKind::Host, Inline::default());
         let all = Selection { ranges: Some(vec![(0..len as u64, 0)]), ..Selection::default() };
-        let local = for_writing(buffer);
+        let mut local = for_writing(buffer);
+        local.is_parcel = true;
         let access = Access::copy(Direction::Pull, &handle, &local, &all)?;
         let id = bulk.fetches.add(path.link, is_reply);
         Ok(self.add(id, access, Some(local), bulk))

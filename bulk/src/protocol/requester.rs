@@ -346,7 +346,7 @@ impl Requester {
     fn end(&mut self, slot: u16, value: Option<u64>, cx: &mut Context<'_>) {
         let Open { fragment, transfer: id, windowed, borrowed, .. } = self.open.remove(slot.into());
         if let Some(number) = borrowed {
-            let moved = value.and(fragment.unannounced).map_or(0, |_| fragment.len as u64);
+            let moved = value.and(fragment.unannounced).map_or(0, |_| fragment.counted);
             self.borrower.end_use(number, moved, cx.queues);
         }
         self.window -= if windowed { fragment.len } else { 0 };

@@ -366,7 +366,6 @@ impl Callee {
                 self.incoming.as_deref_mut()
                 && incoming.head.slot == slot =>
             {
-                cx.buffered -= incoming.held() as u64;
                 incoming.bytes = Err(cancelled());
             }
             _ if self.incoming.as_ref().is_some_and(|entry| entry.0.head.slot == slot) => {
@@ -393,6 +392,7 @@ impl Callee {
             cx.buffered -= incoming.held() as u64;
             let text = "the deadline passed before the request had arrived";
             incoming.bytes = Err(Error::new(ErrorKind::TimedOut, text));
+            cx.buffered += incoming.held() as u64;
         }
     }
 

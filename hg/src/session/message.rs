@@ -79,9 +79,9 @@ impl Incoming {
 
     pub fn held(&self) -> usize {
         let len = self.head.len.get() as usize;
-        let held =
-            |bytes: &Payload| if self.parcel.is_some() { len } else { bytes.capacity().min(len) };
-        self.bytes.as_ref().map_or(0, held)
+        // A parcel's buffer lasts until its pull ends, even if its bytes are no longer wanted.
+        let arrived = self.bytes.as_ref().map_or(0, |bytes| bytes.capacity().min(len));
+        if self.parcel.is_some() { len } else { arrived }
     }
 
     /// Whether nothing has been added since this was last asked.

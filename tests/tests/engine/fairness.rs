@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use petasos::{Bytes, Engine, Error, ErrorKind, Peer, Rpc};
+use petasos::{Bytes, Engine, ErrorKind, Peer, Rpc};
 use petasos_tests::rig::{Mode, Rig, until};
 
 const MAKE: Rpc<usize, Bytes> = Rpc::new("make");
@@ -39,12 +39,12 @@ fn half_sent_request_is_freed_at_its_deadline() {
     });
     server.register(MAKE, async |_, _| Ok(Bytes::default())).unwrap();
     let [(_stalled, peer), (other, _)] = [(); 2].map(|()| connect(&rig, &server));
-    // More than the ring holds.
-    let call = peer.call(TAKE, &vec![0; 4 << 20].into()).timeout(Duration::from_secs(3)).start();
+    // More than the ring holds, and one-way, so that the server does not pull it.
+    let call = peer.notify(TAKE, &vec![0; 4 << 20].into()).timeout(Duration::from_secs(3)).start();
     until(&other, || server.stats().counters.buffered_bytes > 0);
     until(&other, || server.stats().counters.buffered_bytes == 0);
     assert_eq!(server.stats().counters.links, 2);
-    assert_eq!(Error::from(call.wait().unwrap_err()).kind(), ErrorKind::TimedOut);
+    assert_eq!(call.wait().unwrap_err().kind(), ErrorKind::TimedOut);
 }
 
 #[test]

@@ -342,14 +342,11 @@ fn long_arguments_and_replies_are_pulled_in_one_trip_each() {
         let (pair, bytes) =
             (Pair::new(1, fabric), Bytes::from(pattern(1, 3000).repeat(len / 3000)));
         pair.set_faults(|it| it.delay = delay);
-        let (began, before) = (pair.sim.elapsed(), pair.sim.audit().dialers_frames);
-        let call = pair.peer.call(ECHO, &bytes).start();
-        while pair.server.stats().counters.bytes_direct == 0 {
-            pair.sim.sleep(MILLISECOND / 10).unwrap();
-        }
-        assert_eq!(pair.sim.audit().dialers_frames - before, 1);
-        assert!(call.wait().unwrap() == bytes && pair.sim.elapsed() - began <= 6 * delay);
-        assert!(pair.counters().bytes_direct > 2 * bytes.len() as u64);
+        let began = pair.sim.elapsed();
+        let frames = pair.frames(|| assert!(pair.peer.call(ECHO, &bytes).wait().unwrap() == bytes));
+        // The request; and for the reply, the return of its grant and the word that it is taken.
+        assert!(frames <= 3 && pair.sim.elapsed() - began <= 6 * delay, "{frames} frames");
+        assert_eq!(pair.counters().bytes_sent + pair.counters().bytes_received, 0);
         pair.assert_nothing_is_left();
     }
 }
