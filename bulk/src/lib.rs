@@ -25,4 +25,4 @@ pub use crate::inline::{Inline, Task, carrying_inline, receiving_inline};
 pub use crate::key::Key;
 pub use crate::offers::Offers;
 pub use crate::plan::Method;
-pub use crate::pool::{Claim, Host, Need, PoolBuf, Stock};
+pub use crate::pool::{Claim, Host, Need, PoolBuf, Stock, WeakStock};
