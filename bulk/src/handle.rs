@@ -12,8 +12,9 @@ use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::inline::Inline;
-use crate::key::Key;
+use crate::key::{Key, Permission};
 use crate::memory::{MemoryKind, Word};
+use crate::offers::{Offer, Offers};
 
 const VERSION: u8 = 1;
 
@@ -40,6 +41,8 @@ pub struct Handle {
     pub(crate) len: u64,
     pub(crate) kind: MemoryKind,
     pub(crate) inline: Inline,
+    /// Whether a request that carries it is to bring a grant. That is so only at its owner.
+    offered: bool,
 }
 
 /// A handle is one string of bytes: this, the address, and then any inline data.
@@ -66,7 +69,14 @@ impl Handle {
         kind: MemoryKind,
         inline: Inline,
     ) -> Self {
-        Self { owner, addr, key, narrowed: false, offset: 0, len: key.len.get(), kind, inline }
+        let len = key.len.get();
+        Self { owner, addr, key, narrowed: false, offset: 0, len, kind, inline, offered: false }
+    }
+
+    /// Sets whether a request that carries it, or a slice of it, is to bring a grant.
+    #[must_use]
+    pub fn offered(self, offered: bool) -> Self {
+        Self { offered: offered && self.kind == MemoryKind::Host, ..self }
     }
 
     /// The incarnation of its owner.
@@ -130,7 +140,17 @@ impl Handle {
         let buffer = bytes.as_vec();
         buffer.extend_from_slice(encoded.as_bytes());
         buffer.extend_from_slice(addr.as_bytes());
+        let bare = buffer.len();
         self.inline.attach(self.offset, self.len, |data| buffer.extend_from_slice(data));
+        if self.offered && buffer.len() == bare && self.len > 0 {
+            let (key, offset, len) = (self.key, self.offset, self.len);
+            let offer = |permission| Offers::note(Offer { key, offset, len, permission });
+            match purpose {
+                Purpose::Read => offer(Permission::Read),
+                Purpose::Write => offer(Permission::Write),
+                Purpose::Atomics32 | Purpose::Atomics64 => {}
+            }
+        }
         to.serialize_bytes(&bytes)
     }
 
@@ -165,6 +185,7 @@ impl Handle {
             len,
             kind: MemoryKind::from_code(encoded.kind),
             inline: Inline::received(inline, offset),
+            offered: false,
         })
     }
 }
@@ -237,8 +258,9 @@ macro_rules! handle {
 
             /// A handle to a part of these bytes.
             ///
-            /// A slice of the owner's whole handle has a key of its own, which opens nothing else.
-            /// A slice of a slice keeps the key of the first.
+            /// A slice of the owner's whole handle has a key of its own, for which the owner serves
+            /// nothing else. A slice of a slice keeps the key of the first. On a fabric, a peer that
+            /// goes round Petasos can reach all of each segment that the slice touches.
             pub fn slice(&self, range: impl RangeBounds<u64>) -> Result<Self> {
                 self.0.slice(range).map(Self)
             }

@@ -15,7 +15,7 @@ macro_rules! counters {
         impl Counters {
             /// The counts of two cores together.
             pub(crate) fn plus(self, other: Self) -> Self {
-                Self { $($($field: self.$field + other.$field,)*)* }
+                Self { $($($field: self.$field.saturating_add(other.$field),)*)* }
             }
 
             $(
@@ -50,6 +50,8 @@ counters! {
         bytes_direct,
         /// Fragments of transfers that were planned as one-sided and went in messages instead.
         fallbacks,
+        /// Times that memory was registered with a transport, which on shm costs nothing.
+        registrations,
         /// Completions with a stale, repeated or unknown id, which were dropped.
         stale_completions,
     }

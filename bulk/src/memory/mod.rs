@@ -59,6 +59,8 @@ pub struct Memory {
     /// What keeps the bytes alive; or, if they are borrowed, what keeps their scope from ending.
     owner: Option<Owner>,
     borrowed: bool,
+    /// Whether it is a long message, whose bytes do not count as a transfer's.
+    pub(crate) is_parcel: bool,
 }
 
 #[derive(Clone)]
@@ -88,7 +90,7 @@ impl Memory {
 
     #[inline]
     fn new(storage: Storage, len: u64, writable: bool, owner: Option<Owner>) -> Box<Self> {
-        Box::new(Self { storage, len, writable, owner, borrowed: false })
+        Box::new(Self { storage, len, writable, owner, borrowed: false, is_parcel: false })
     }
 
     /// Words that only atomics can reach.
@@ -154,6 +156,11 @@ impl Memory {
     /// The host memory that it takes up. Staged storage takes none, and may be of any length.
     pub(crate) fn host_len(&self) -> u64 {
         if self.backing().is_some() { 0 } else { self.len }
+    }
+
+    /// How many pieces of host memory it has.
+    pub(crate) fn segments(&self) -> usize {
+        if let Storage::Host(segments) = &self.storage { segments.len() } else { 0 }
     }
 
     pub(crate) fn is_writable(&self) -> bool {

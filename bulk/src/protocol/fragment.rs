@@ -4,6 +4,7 @@
 //! calls. So memory that is reclaimed is never touched by messages that were already under way.
 
 use std::collections::VecDeque;
+use std::task::Poll;
 
 use petasos_na::frame::{Head, violation};
 use petasos_na::provider::{
@@ -13,7 +14,7 @@ use petasos_na::{Error, ErrorKind, Payload, Result, copy, log};
 use zerocopy::IntoBytes;
 
 use super::events::{FragmentId, Path};
-use super::frames::{self, Side};
+use super::frames::{self, Place, Side, flags};
 use super::regions::{Pin, RegionId, revoked};
 use super::resources::Resources;
 use super::staging::{Ranges, StagingJob, parts};
@@ -35,6 +36,33 @@ pub(super) struct Context<'a> {
     pub resources: &'a mut Resources,
     pub path: &'a Path,
     pub queues: &'a mut Queues,
+}
+
+impl Context<'_> {
+    /// The registration with which we lend the memory at an offset of a region, or else move it
+    /// ourselves, if this link allows that. `Pull` means that the bytes come into it.
+    pub fn registration(
+        &mut self,
+        place: (RegionId, u64),
+        (lending, direction): (bool, Direction),
+        rma: &mut dyn Rma,
+        now: Time,
+    ) -> Poll<Option<Registration>> {
+        let (access, is_put) = match (lending, direction) {
+            (true, Direction::Push) => (Access::RemoteRead, false),
+            (true, Direction::Pull) => (Access::RemoteWrite, true),
+            (false, Direction::Push) => (Access::LocalRead, true),
+            (false, Direction::Pull) => (Access::LocalWrite, false),
+        };
+        let memory = self.resources.regions.get(place.0);
+        let direct = memory.and_then(|it| self.resources.direct_access(self.path.direct, it).ok());
+        // A peer writes one-sidedly only where revoking is a real fence.
+        if direct.is_some_and(|direct| !is_put || direct.put && direct.fence == Fence::Revoke) {
+            self.resources.regions.registration(place, access, (self.path, rma), now)
+        } else {
+            Poll::Ready(None)
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,6 +97,8 @@ pub(super) struct Fragment {
     pub id: FragmentId,
     pub step: Step,
     pub len: usize,
+    /// How many bytes it adds to the counters.
+    pub counted: u64,
     /// `Pull` if the bytes come into this side's memory, whichever side began it.
     direction: Direction,
     /// Its memory, until it no longer needs it. An atomic has none.
@@ -78,6 +108,10 @@ pub(super) struct Fragment {
     stage: Option<Vec<u8>>,
     /// Why it must stop, if it was told so at a step that cannot be interrupted.
     failure: Option<Error>,
+    /// Where it lies at the owner, while it uses an advance grant and the owner knows nothing of it.
+    pub unannounced: Option<Place>,
+    /// Whether its grant was taken back, and the peer may still try to use that.
+    dead_key: bool,
 }
 
 impl Fragment {
@@ -92,16 +126,20 @@ impl Fragment {
             (FragmentId { link: cx.path.link, side, slot }, ranges.iter().map(|it| it.1).sum());
         let pin = region.map(|region| cx.resources.regions.pin(region, Some(id)));
         cx.resources.traffic.fragments += 1;
+        let is_parcel = pin.as_ref().is_some_and(|pin| cx.resources.regions.memory(pin).is_parcel);
         Self {
             id,
             step: Step::Undecided,
             len,
+            counted: if is_parcel { 0 } else { len as u64 },
             direction,
             pin,
             ranges,
             checksum,
             stage: None,
             failure: None,
+            unannounced: None,
+            dead_key: false,
         }
     }
 
@@ -138,8 +176,15 @@ impl Fragment {
         Ok(())
     }
 
-    /// Moves it in messages after all, and tells the peer to unless that was the peer's idea.
+    /// Moves it in messages after all, and tells the peer to unless that was the peer's idea. One that
+    /// could not use an advance grant asks the owner first.
     pub fn fall_back(&mut self, tell: bool, cx: &mut Context<'_>) -> Result<()> {
+        if let Some(place) = self.unannounced.take() {
+            let flags = flags::ASK | (u8::from(self.direction == Direction::Push) * flags::PUSH);
+            let head = Head::new(frames::OPEN, flags, self.id.slot, self.len as u32);
+            self.step = Step::Undecided;
+            return Ok(cx.queues.control.push_back(head.with(&[place.as_bytes()])));
+        }
         log!(debug, id = ?self.id, "a fragment cannot move one-sidedly, and goes in messages");
         cx.resources.traffic.fallbacks += 1;
         if tell {
@@ -260,28 +305,24 @@ impl Fragment {
         now: Time,
         cx: &mut Context<'_>,
     ) -> Option<(Registration, Span)> {
-        let (pin, memory) = (self.pin.as_ref()?, self.memory(cx.resources)?);
-        let direct = cx.resources.direct_access(cx.path.direct, memory).ok()?;
-        let (segment, span) = memory.locate(self.offset(), self.len)?;
-        let (access, is_put) = match (lending, self.direction) {
-            (true, Direction::Push) => (Access::RemoteRead, false),
-            (true, Direction::Pull) => (Access::RemoteWrite, true),
-            (false, Direction::Push) => (Access::LocalRead, true),
-            (false, Direction::Pull) => (Access::LocalWrite, false),
-        };
-        // A peer writes one-sidedly only where revoking is a real fence.
-        let allowed = !is_put || direct.put && direct.fence == Fence::Revoke;
-        let fits = self.ranges.len() == 1
-            && span.len() == self.len
-            && (1..=direct.max_len).contains(&self.len);
-        if !allowed || !fits || self.direction == Direction::Pull && !memory.is_writable() {
-            return None;
+        let (place, direct) = ((self.pin.as_ref()?.region(), self.offset()), cx.path.direct?);
+        let (_, span) = self.memory(cx.resources)?.locate(self.offset(), self.len)?;
+        let longest = if self.unannounced.is_some() { direct.max_advance } else { direct.max_len };
+        let fits =
+            self.ranges.len() == 1 && span.len() == self.len && (1..=longest).contains(&self.len);
+        match fits.then(|| cx.registration(place, (lending, self.direction), rma, now))? {
+            Poll::Ready(registration) => Some((registration?, span)),
+            Poll::Pending => None,
         }
-        let regions = &mut cx.resources.regions;
-        // SAFETY: the segment is of the pinned region, which is writable if this side receives.
-        let registration =
-            unsafe { regions.registration(pin, (cx.path.endpoint, rma), (segment, access), now) };
-        Some((registration?, span))
+    }
+
+    /// Whether its next step must wait for its memory to be registered.
+    pub fn awaits_registration(&self, rma: &mut dyn Rma, now: Time, cx: &mut Context<'_>) -> bool {
+        let role = (self.step == Step::Undecided, self.direction);
+        matches!(self.step, Step::Undecided | Step::Granted(_))
+            && self.pin.as_ref().is_some_and(|pin| {
+                cx.registration((pin.region(), self.offset()), role, rma, now).is_pending()
+            })
     }
 
     /// Lends its memory to the peer, if that can be done.
@@ -290,7 +331,7 @@ impl Fragment {
         // SAFETY: the registration is for this span. A fragment keeps its pin while it is lent, until
         // the grant is recalled or fenced, or else strands the region.
         let grant = unsafe {
-            rma.lend(cx.path.conn, registration, span, cx.resources.regions.arena_of(span))
+            rma.lend(cx.path.conn, registration, span, cx.resources.regions.registry.arena_of(span))
         }?;
         self.step = Step::Lent(grant);
         Some(grant)
@@ -340,7 +381,8 @@ impl Fragment {
     }
 
     pub fn count_as_direct(&self, cx: &mut Context<'_>) {
-        cx.resources.traffic.bytes_direct += self.len as u64;
+        let total = &mut cx.resources.traffic.bytes_direct;
+        *total = total.saturating_add(self.counted);
     }
 
     /// If something that we cannot stop is using its memory, keeps `cause` until that is over.
@@ -379,8 +421,21 @@ impl Fragment {
         Some(hasher.finalize().into())
     }
 
+    /// Lets go of its memory, although the peer may not have let go of its grant.
+    pub fn take_back(&mut self, cx: &mut Context<'_>) {
+        self.kill_key(cx);
+        self.let_go(cx);
+    }
+
+    fn kill_key(&mut self, cx: &mut Context<'_>) {
+        if let (Step::Lent(_), Some(pin)) = (self.step, &self.pin) {
+            cx.resources.regions.kill_key(pin, cx.path.endpoint);
+            self.dead_key = true;
+        }
+    }
+
     /// Ends its grant, and lets go of its memory.
-    pub fn let_go(&mut self, cx: &mut Context<'_>) {
+    fn let_go(&mut self, cx: &mut Context<'_>) {
         self.end_grant(cx);
         if let Step::Sending(_) = self.step {
             // The next fragment in its slot must not inherit its turn.
@@ -397,13 +452,13 @@ impl Fragment {
     /// The end of every fragment.
     pub fn end(mut self, succeeded: bool, cx: &mut Context<'_>) {
         self.let_go(cx);
-        let (traffic, moved) =
-            (&mut cx.resources.traffic, if succeeded { self.len as u64 } else { 0 });
-        traffic.fragments -= 1;
-        match self.direction {
-            Direction::Pull => traffic.bytes_received += moved,
-            Direction::Push => traffic.bytes_sent += moved,
+        if self.dead_key {
+            cx.resources.regions.registry.forget_dead_key(cx.path.endpoint);
         }
+        let (traffic, moved) =
+            (&mut cx.resources.traffic, if succeeded { self.counted } else { 0 });
+        traffic.fragments -= 1;
+        traffic.count(self.direction == Direction::Pull, moved);
     }
 
     /// Ends it after its connection has closed, which ended its grant if anything could.
@@ -412,6 +467,7 @@ impl Fragment {
         if let (Step::Lent(_), Some(pin), true) = (self.step, &self.pin, unfenced) {
             cx.resources.regions.strand(pin);
         }
+        self.kill_key(cx);
         self.step = Step::Undecided;
         self.end(false, cx);
     }

@@ -1,38 +1,24 @@
 //! The table of memory in the engine's care: who may reach it, and when it may be given back.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
-use std::sync::Arc;
-use std::time::Duration;
+use std::task::Poll;
 
-use petasos_na::provider::{Access, Arena, ConnId, Grant, Registration, Rma, Span, Time};
+use petasos_na::provider::{Access, ConnId, Grant, Registration, Rma, Time};
 use petasos_na::table::{Id, Table, id};
-use petasos_na::{Error, ErrorKind, Result, log};
+use petasos_na::{Error, ErrorKind, Result};
 use slab::Slab;
 
 use super::directory::{Directory, Lease};
-use super::events::{Endpoints, Event, FragmentId};
-use crate::ids::OperationId;
-use crate::key::Key;
+use super::events::{Endpoints, Event, FragmentId, Path};
+use super::registry::{Job, Lookup, Registrations, Registry};
+use crate::ids::{LinkId, OperationId};
+use crate::key::{Key, Permission};
 use crate::memory::Memory;
-
-/// How long memory that could not be registered goes in messages, before it is tried again.
-const REGISTRATION_PAUSE: Duration = Duration::from_secs(5);
 
 id! {
     /// Names memory in the engine's care.
     pub RegionId
-}
-
-/// What peers may do with exposed memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Permission {
-    /// Pull from it.
-    Read,
-    /// Push into it.
-    Write,
-    /// Apply atomics to its words.
-    Atomic,
 }
 
 /// Keeps a region in the table until it is given to [`Regions::unpin`].
@@ -43,6 +29,12 @@ pub(super) struct Pin {
     index: usize,
 }
 
+impl Pin {
+    pub fn region(&self) -> RegionId {
+        self.region
+    }
+}
+
 struct Region {
     memory: Box<Memory>,
     life: Life,
@@ -50,13 +42,15 @@ struct Region {
     pins: Slab<Option<FragmentId>>,
     /// Whether it was lent over a link that ended with no proof that the grant did.
     stranded: bool,
+    /// Whether a grant of it ended without its borrower's word, so that its keys must die with it.
+    recalled: bool,
     registrations: Registrations,
 }
 
 impl Region {
     fn new(memory: Box<Memory>, life: Life) -> Self {
         let (pins, registrations) = Default::default();
-        Self { memory, life, pins, stranded: false, registrations }
+        Self { memory, life, pins, stranded: false, recalled: false, registrations }
     }
 
     /// A peer may yet reach it, so it must never be reused, not even after the engine is gone.
@@ -75,8 +69,24 @@ enum Life {
     Retired(Option<OperationId>),
 }
 
-/// By endpoint, address and access: what is registered, or else when to try again.
-type Registrations = BTreeMap<(usize, usize, usize, u8), Result<Registration, Time>>;
+/// A registration to make outside the lock. It then goes to
+/// [`registered`](super::Resources::registered), and its memory is pinned until then.
+#[derive(Debug)]
+#[must_use]
+pub struct RegistrationJob {
+    // Dropped first, as what it has prepared must not outlast the memory.
+    job: Box<Job>,
+    _memory: Box<Memory>,
+    pin: Pin,
+}
+
+impl RegistrationJob {
+    /// Does the work, which may take long.
+    pub fn run(&mut self) {
+        // SAFETY: this keeps the memory from being freed, or given back.
+        unsafe { self.job.run() }
+    }
+}
 
 /// What comes next. A provider is busy while it reports, so steps that need one wait here too.
 enum Due {
@@ -88,8 +98,7 @@ enum Due {
 #[derive(Default)]
 pub(super) struct Regions {
     table: Table<RegionId, Region>,
-    /// The pools, by address. Memory is found to be in one whatever type owns it.
-    arenas: BTreeMap<usize, (Arc<Arena>, Registrations)>,
+    pub registry: Registry,
     due: VecDeque<Due>,
     quarantined: u64,
     /// In an engine with several cores.
@@ -259,6 +268,12 @@ impl Regions {
         self.due.push_back(Due::Recall(endpoint, conn, grant));
     }
 
+    /// Notes that a grant ends without its borrower's word, until the registry forgets that key.
+    pub fn kill_key(&mut self, pin: &Pin, endpoint: usize) {
+        self.table.get_mut(pin.region).expect(PINNED).recalled = true;
+        self.registry.add_dead_key(endpoint);
+    }
+
     pub fn tell(&mut self, event: Event) {
         self.due.push_back(Due::Tell(event));
     }
@@ -285,7 +300,13 @@ impl Regions {
         else {
             unreachable!("a region is released once, after it is retired")
         };
-        if !region.stranded && !deregister(std::mem::take(&mut region.registrations), endpoints) {
+        if !region.stranded
+            && !self.registry.end(
+                std::mem::take(&mut region.registrations),
+                !region.recalled,
+                endpoints,
+            )
+        {
             region.strand();
         }
         let stranded = region.stranded;
@@ -301,72 +322,44 @@ impl Regions {
         Some(Event::MirrorEnded(lease, Some(region.memory)))
     }
 
-    pub fn add_arena(&mut self, arena: Arc<Arena>) {
-        self.arenas.insert(arena.span().as_ptr().addr(), (arena, Registrations::new()));
-    }
-
-    /// Forgets a pool that has no buffer left.
-    pub fn remove_arena(&mut self, arena: &Arena, endpoints: &mut impl Endpoints) {
-        if let Some((_, registrations)) = self.arenas.remove(&arena.span().as_ptr().addr()) {
-            deregister(registrations, endpoints);
-            (0..endpoints.count())
-                .for_each(|it| endpoints.rma(it).into_iter().for_each(|rma| rma.forget(arena)));
-        }
-    }
-
-    pub fn arena_of(&self, span: Span) -> Option<&Arc<Arena>> {
-        let (_, (arena, _)) = self.arenas.range(..=span.as_ptr().addr()).next_back()?;
-        arena.span().offset_of(span).map(|_| arena)
-    }
-
-    /// The registration that covers `segment` of a region, made on first use.
-    ///
-    /// As the local side, pool memory uses the pool's one registration. What is lent is always
-    /// registered by itself, because ending that registration is what shuts the peer out.
-    ///
-    /// # Safety
-    ///
-    /// `segment` is of the pinned region, which is writable if `access` writes.
-    pub unsafe fn registration(
+    /// The registration that covers the segment at `offset` of a region, if the segment can have
+    /// one. If that is pending, the link gets another turn once it is known.
+    pub fn registration(
         &mut self,
-        pin: &Pin,
-        (endpoint, rma): (usize, &mut dyn Rma),
-        (segment, access): (Span, Access),
+        (id, offset): (RegionId, u64),
+        access: Access,
+        (path, rma): (&Path, &mut dyn Rma),
         now: Time,
-    ) -> Option<Registration> {
-        let local = matches!(access, Access::LocalRead | Access::LocalWrite);
-        let (known, span, access) =
-            match self.arena_of(segment).filter(|_| local).map(|it| it.span()) {
-                Some(all) => {
-                    (&mut self.arenas.get_mut(&all.as_ptr().addr())?.1, all, Access::LocalWrite)
-                }
-                None => (&mut self.table.get_mut(pin.region)?.registrations, segment, access),
-            };
-        let key = (endpoint, span.as_ptr().addr(), span.len(), access as u8);
-        let outcome = known.entry(key).or_insert(Err(Time::ZERO));
-        if outcome.is_err_and(|retry| retry <= now) {
-            // SAFETY: the region or arena keeps the span valid, and deregisters it before letting
-            // go. An arena is writable, and the caller promises as much of a region.
-            *outcome = unsafe { rma.register(span, access) }.map_err(|error| {
-                log!(warn, %error, "memory could not be registered, and goes in messages");
-                now + REGISTRATION_PAUSE
-            });
-        }
-        outcome.ok()
-    }
-}
-
-/// Returns whether every peer is shut out.
-fn deregister(registrations: Registrations, endpoints: &mut impl Endpoints) -> bool {
-    let mut is_fenced = true;
-    for ((endpoint, ..), registration) in registrations {
-        if let (Some(rma), Ok(registration)) = (endpoints.rma(endpoint), registration) {
-            // SAFETY: this endpoint made it, and nothing pins its memory any more.
-            if let Err(error) = unsafe { rma.revoke(registration) } {
-                log!(warn, %error, "memory is quarantined, since peers may still reach it");
-                is_fenced = false;
+    ) -> Poll<Option<Registration>> {
+        let writes = matches!(access, Access::LocalWrite | Access::RemoteWrite);
+        let region = self.table.get_mut(id).filter(|it| !writes || it.memory.is_writable());
+        let found = region.and_then(|it| Some((it.memory.locate(offset, 0)?.0, it)));
+        let Some((segment, region)) = found else { return Poll::Ready(None) };
+        let own = &mut region.registrations;
+        // SAFETY: the segment is the region's, writable if need be, and `release` ends `own` first.
+        match unsafe { self.registry.look_up(own, (path, rma), (segment, access), now) } {
+            Lookup::Made(registration) => Poll::Ready(Some(registration)),
+            Lookup::None => Poll::Ready(None),
+            Lookup::Awaited(None) => Poll::Pending,
+            Lookup::Awaited(Some(job)) => {
+                // SAFETY: nothing goes through this view. It only keeps the bytes alive.
+                let _memory = unsafe { region.memory.mirror() };
+                let pin = self.pin(id, None);
+                self.tell(Event::Register(RegistrationJob { job, _memory, pin }));
+                Poll::Pending
             }
         }
     }
-    is_fenced
+
+    /// Takes in a job that has run, and returns the links that waited for one.
+    pub fn registered(
+        &mut self,
+        RegistrationJob { job, _memory, pin }: RegistrationJob,
+        endpoints: &mut impl Endpoints,
+    ) -> BTreeSet<LinkId> {
+        let own = &mut self.table.get_mut(pin.region).expect(PINNED).registrations;
+        let links = self.registry.finish(own, *job, endpoints);
+        self.unpin(pin);
+        links
+    }
 }

@@ -1,5 +1,6 @@
 //! What the transfers of all of a reactor's links share.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
@@ -8,11 +9,11 @@ use petasos_na::provider::{Arena, Direct, Fence, OpId};
 use petasos_na::table::Table;
 
 use super::directory::{Directory, Lease};
-use super::events::{Endpoints, Event, FragmentId};
-use super::regions::{Permission, Pin, RegionId, Regions};
+use super::events::{Endpoints, Event, Fetches, FragmentId};
+use super::regions::{Pin, RegionId, Regions, RegistrationJob};
 use super::staging::{Staging, StagingJob};
-use crate::ids::OperationId;
-use crate::key::Key;
+use crate::ids::{LinkId, OperationId};
+use crate::key::{Key, Permission};
 use crate::memory::Memory;
 
 /// What transfers have done, and what they hold now. `petasos::Counters` explains each.
@@ -23,10 +24,19 @@ pub struct Traffic {
     pub bytes_sent: u64,
     pub bytes_direct: u64,
     pub fallbacks: u64,
+    pub registrations: u64,
     pub stale_completions: u64,
     pub fragments: u64,
     pub regions: u64,
     pub quarantined_bytes: u64,
+}
+
+impl Traffic {
+    /// Counts bytes that came into our memory, or left it. A peer may have supplied the number.
+    pub(super) fn count(&mut self, received: bool, len: u64) {
+        let total = if received { &mut self.bytes_received } else { &mut self.bytes_sent };
+        *total = total.saturating_add(len);
+    }
 }
 
 /// Regions, staging buffers, and the one-sided operations that providers are doing.
@@ -36,6 +46,7 @@ pub struct Resources {
     /// Each pins its memory by itself, since it may outlast its fragment and its link.
     pub(super) in_flight: Table<OpId, (FragmentId, Pin)>,
     pub(super) jobs: Vec<StagingJob>,
+    pub(super) fetches: Fetches,
     pub(super) traffic: Traffic,
     /// How many bytes one link may have in messages.
     pub(super) window: u64,
@@ -58,8 +69,8 @@ impl Resources {
     /// - The providers are dropped before [`close`](Self::close), and before this is.
     /// - An arena is removed only once no region lies in it.
     pub unsafe fn new(window: u64, max_quarantine: u64) -> Self {
-        let (regions, staging, in_flight, jobs, traffic) = Default::default();
-        Self { regions, staging, in_flight, jobs, traffic, window, max_quarantine }
+        let (regions, staging, in_flight, jobs, fetches, traffic) = Default::default();
+        Self { regions, staging, in_flight, jobs, fetches, traffic, window, max_quarantine }
     }
 
     /// Shares what is exposed from now on with the other cores of `directory`.
@@ -102,12 +113,12 @@ impl Resources {
 
     /// Makes a pool's memory known, so that it is registered once and can be shared.
     pub fn add_arena(&mut self, arena: Arc<Arena>) {
-        self.regions.add_arena(arena);
+        self.regions.registry.add_arena(arena);
     }
 
     /// Forgets a pool, none of whose memory is in use.
     pub fn remove_arena(&mut self, arena: &Arena, endpoints: &mut impl Endpoints) {
-        self.regions.remove_arena(arena, endpoints);
+        self.regions.registry.remove_arena(arena, endpoints);
     }
 
     /// How many things [`next_event`](Self::next_event) has to do.
@@ -119,7 +130,7 @@ impl Resources {
     /// Ends grants and registrations that are due, up to the next thing for the engine to act on.
     /// Take them all before a connection is closed.
     pub fn next_event(&mut self, endpoints: &mut impl Endpoints) -> Option<Event> {
-        self.regions.next_event(endpoints)
+        self.regions.next_event(endpoints).map(|event| self.fetches.translate(event))
     }
 
     /// The copies to run outside the lock. Each then goes to its link's
@@ -127,6 +138,15 @@ impl Resources {
     #[inline]
     pub fn jobs(&mut self) -> &mut Vec<StagingJob> {
         &mut self.jobs
+    }
+
+    /// Takes in a registration that has run. Each of the links that this returns needs a turn of sending.
+    pub fn registered(
+        &mut self,
+        job: RegistrationJob,
+        endpoints: &mut impl Endpoints,
+    ) -> BTreeSet<LinkId> {
+        self.regions.registered(job, endpoints)
     }
 
     /// Ends a copy whose link has.
@@ -156,7 +176,8 @@ impl Resources {
     /// The counts as they stand.
     pub fn traffic(&self) -> Traffic {
         let (regions, quarantined_bytes) = self.regions.own();
-        Traffic { regions, quarantined_bytes, ..self.traffic }
+        let registrations = self.regions.registry.made();
+        Traffic { regions, quarantined_bytes, registrations, ..self.traffic }
     }
 
     /// The one-sided access that `memory` may have of a link's, or why it has none.

@@ -8,10 +8,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hint::cold_path;
+use std::task::Poll;
 
-use petasos_bulk::OperationId;
+use petasos_bulk::protocol::Transfers;
+use petasos_bulk::{Key, Offers, OperationId};
 use petasos_na::frame::{Head, violation};
-use petasos_na::provider::Time;
+use petasos_na::provider::{MIN_FRAME, Time};
 use petasos_na::{Error, ErrorKind, Payload, Result};
 use slab::Slab;
 use zerocopy::IntoBytes;
@@ -20,6 +22,7 @@ use super::context::{Context, Event};
 use super::frames::{self, MAX_DEPTH, RequestHead, SHORT, weight};
 use super::message::{Incoming, Outgoing};
 use super::outbox::{Outbox, Wire};
+use super::parcels::Shipment;
 use crate::envelope::Envelope;
 use crate::limits::too_large;
 
@@ -67,7 +70,7 @@ pub(super) struct Caller {
     /// Each call that the peer has not answered.
     slots: Slab<Slot>,
     /// Calls that wait for the handshake, for credit or for room, oldest first.
-    queue: BTreeMap<OperationId, (Outbound, Payload)>,
+    queue: BTreeMap<OperationId, (Outbound, Payload, Offers)>,
     /// Those of them that are nested, by depth.
     nested: BTreeSet<(u8, OperationId)>,
     /// The peer's grant, and one more for each slot that is taken from the reserve.
@@ -113,6 +116,7 @@ impl Caller {
 
     pub fn is_starved(&mut self) -> bool {
         self.incoming.as_mut().is_some_and(|incoming| incoming.is_starved())
+            | self.outgoing.as_mut().is_some_and(|outgoing| outgoing.is_stuck())
     }
 
     /// Whether handlers wait for the peer, and it has answered nothing since this was last asked.
@@ -154,15 +158,15 @@ impl Caller {
     }
 
     /// Has a call wait for its turn of sending.
-    pub fn enqueue(&mut self, call: Outbound, payload: Payload) {
+    pub fn enqueue(&mut self, call: Outbound, payload: Payload, offers: Offers) {
         if call.depth > 0 {
             self.nested.insert((call.depth, call.id));
         }
-        self.queue.insert(call.id, (call, payload));
+        self.queue.insert(call.id, (call, payload, offers));
     }
 
-    fn dequeue(&mut self, id: OperationId) -> Option<(Outbound, Payload)> {
-        self.queue.remove(&id).inspect(|(call, _)| _ = self.nested.remove(&(call.depth, id)))
+    fn dequeue(&mut self, id: OperationId) -> Option<(Outbound, Payload, Offers)> {
+        self.queue.remove(&id).inspect(|(call, ..)| _ = self.nested.remove(&(call.depth, id)))
     }
 
     /// The head of a call in the next slot.
@@ -178,23 +182,33 @@ impl Caller {
     }
 
     /// Sends one frame of a request, or ends a call. Returns roughly how many bytes that was, and 0
-    /// only if it did nothing.
-    pub fn pump(&mut self, outbox: &mut Outbox, wire: &mut impl Wire, cx: &mut Context) -> usize {
+    /// only if it did nothing. `lender` is given if requests may bring grants.
+    pub fn pump(
+        &mut self,
+        lender: Option<&mut Transfers>,
+        outbox: &mut Outbox,
+        wire: &mut impl Wire,
+        cx: &mut Context,
+    ) -> usize {
         if let Some(outgoing) = &mut self.outgoing {
+            if let Some(shipment) = &mut outgoing.shipment {
+                return shipment.send((outgoing.slot, lender), outbox, wire, cx);
+            }
             let sent = outgoing.send(Head::bare(frames::REQUEST_MORE, outgoing.slot), outbox, wire);
             let left =
                 self.outgoing.take_if(|it| it.has_left()).map(|it| &self.slots[it.slot.into()]);
             cx.events.extend(left.filter(|slot| slot.one_way).map(|slot| Event::Left(slot.id)));
             return sent;
         }
-        let Some((mut call, mut payload)) = self.next_to_send().and_then(|id| self.dequeue(id))
+        let Some((mut call, mut payload, mut offers)) =
+            self.next_to_send().and_then(|id| self.dequeue(id))
         else {
             return 0;
         };
         if call.enveloped && !self.envelopes {
             call.enveloped = false;
             match Envelope::remove(&mut payload) {
-                Ok(()) => self.enqueue(call, payload),
+                Ok(()) => self.enqueue(call, payload, offers),
                 Err(refusal) => cx.events.push_back(Event::Failed(call.id, refusal, false)),
             }
             return size_of::<RequestHead>();
@@ -205,7 +219,9 @@ impl Caller {
             too_large(len, self.max_message, "peer")
         } else if from_reserve && self.is_reserved(call.depth) {
             too_deep("limits.max_calls_per_peer")
-        } else if let Some(sent) = outbox.send(wire, self.head(&call, len, cx).as_bytes(), &payload)
+        } else if let head = self.head(&call, len, cx)
+            && let Some((sent, shipment)) =
+                begin_request((head, &mut payload, &mut offers), lender, outbox, wire, cx)
         {
             let slot =
                 self.slots.insert(Slot { from_reserve, ..Slot::of(&call, weight(len)) }) as u16;
@@ -215,13 +231,13 @@ impl Caller {
             }
             cx.events.push_back(Event::Sent(call.id, slot));
             if sent < len {
-                self.outgoing = Some(Box::new(Outgoing { slot, payload, sent }));
+                self.outgoing = Some(Box::new(Outgoing { slot, payload, sent, shipment }));
             } else if call.one_way {
                 cx.events.push_back(Event::Left(call.id));
             }
             return size_of::<RequestHead>() + sent;
         } else {
-            self.enqueue(call, payload);
+            self.enqueue(call, payload, offers);
             return 0;
         };
         cx.events.push_back(Event::Failed(call.id, refusal, false));
@@ -235,7 +251,8 @@ impl Caller {
     /// The oldest call if there is credit for it, or else the oldest of a depth that needs none. One
     /// that can never be sent is next too.
     fn next_to_send(&self) -> Option<OperationId> {
-        let (&first, (_, payload)) = self.queue.first_key_value().filter(|_| self.credits > 0)?;
+        let (&first, (_, payload, _)) =
+            self.queue.first_key_value().filter(|_| self.credits > 0)?;
         if self.has_credit(payload.len()) || payload.len() > self.max_message {
             return Some(first);
         }
@@ -279,12 +296,32 @@ impl Caller {
     }
 
     pub fn on_long_reply(&mut self, head: Head, part: &[u8], cx: &mut Context) -> Result<()> {
+        self.begin_reply(Incoming::new(head), cx)?;
+        self.on_reply_more(part, cx)
+    }
+
+    pub fn on_parcel(&mut self, head: Head, key: Key, cx: &Context) -> Result<()> {
+        self.begin_reply(Incoming::of_parcel(head, key), cx)
+    }
+
+    pub fn unpack(&mut self, bytes: Result<Payload>) -> Option<Key> {
+        self.incoming.as_mut()?.unpack(bytes)
+    }
+
+    pub fn on_taken(&mut self) -> Option<Box<Shipment>> {
+        self.outgoing.take_if(|it| it.is_shipped())?.shipment
+    }
+
+    fn begin_reply(
+        &mut self,
+        incoming @ Incoming { head, .. }: Incoming,
+        cx: &Context,
+    ) -> Result<()> {
         self.slots.get(head.slot.get().into()).ok_or_else(unasked)?;
         if self.incoming.is_some() || head.len.get() as usize > cx.limits.max_message() {
             return Err(violation("a long reply is out of turn or over the limit"));
         }
-        self.incoming = Some(Box::new(Incoming::new(head)));
-        self.on_reply_more(part, cx)
+        Ok(self.incoming = Some(Box::new(incoming)))
     }
 
     pub fn on_reply_more(&mut self, part: &[u8], cx: &mut Context) -> Result<()> {
@@ -322,8 +359,17 @@ impl Caller {
         let Some(slot) = slot else { return self.dequeue(id).is_none() };
         // Its answer may have come in this very round.
         if self.slots.get(slot.into()).is_some_and(|slot| slot.id == id) {
-            outbox.push(Head::bare(frames::CANCEL, slot).with(&[]));
-            return self.outgoing.take_if(|outgoing| outgoing.slot == slot).is_none();
+            let outgoing = self.outgoing.as_mut().filter(|it| it.slot == slot);
+            match outgoing.and_then(|it| it.shipment.as_mut()) {
+                Some(shipment) if shipment.is_sent() => {
+                    outbox.push(Head::bare(frames::CANCEL, slot).with(&[]))
+                }
+                Some(shipment) => shipment.cancelled = true,
+                None => {
+                    outbox.push(Head::bare(frames::CANCEL, slot).with(&[]));
+                    return self.outgoing.take_if(|outgoing| outgoing.slot == slot).is_none();
+                }
+            }
         }
         true
     }
@@ -337,12 +383,43 @@ impl Caller {
 
     pub fn close(&mut self, cause: &Error, cx: &mut Context) {
         let Self { slots, queue, outgoing, .. } = std::mem::take(self);
-        let unsent = outgoing.map(|outgoing| usize::from(outgoing.slot));
+        let unsent = outgoing.as_ref().filter(|it| !it.is_shipped()).map(|it| usize::from(it.slot));
+        outgoing.and_then(|it| it.shipment).into_iter().for_each(|it| it.end(cx));
         let sent = slots.into_iter().map(|(index, slot)| (slot.id, Some(index) != unsent));
         let all = sent.chain(queue.into_keys().map(|id| (id, false)));
         cx.events
             .extend(all.map(|(id, may_have_run)| Event::Failed(id, cause.clone(), may_have_run)));
     }
+}
+
+/// Sends the first frame of a request with the grants that can be given for it, or makes it a parcel.
+/// Returns how many of its bytes have left, unless it has to wait.
+fn begin_request(
+    (head, bytes, offers): (RequestHead, &mut Payload, &mut Offers),
+    lender: Option<&mut Transfers>,
+    outbox: &mut Outbox,
+    wire: &mut impl Wire,
+    cx: &mut Context,
+) -> Option<(usize, Option<Box<Shipment>>)> {
+    let lender = lender.filter(|_| outbox.is_clear());
+    // A one-way call ends once it has left, and its sender may then be gone.
+    if lender.is_some()
+        && head.head.flag & 1 == 0
+        && let shipment @ Some(_) = Shipment::of((head.as_bytes(), bytes), offers, cx)
+    {
+        return Some((0, shipment));
+    }
+    let lender = lender.filter(|_| !offers.is_empty());
+    let grants = lender.and_then(|it| Some(it.lend(offers, wire.rma()?, cx.now, &mut cx.bulk)));
+    let Poll::Ready(grants) = grants.unwrap_or(Poll::Ready(None)) else { return None };
+    let Some(mut frame) = grants else {
+        return Some((outbox.send(wire, head.as_bytes(), bytes)?, None));
+    };
+    // The grants are out, so this frame must be one that can be queued if the wire is full.
+    frame.extend_from_slice(head.as_bytes());
+    let part = &bytes[..bytes.len().min(MIN_FRAME - frame.len())];
+    outbox.send_short(wire, &frame, part);
+    Some((part.len(), None))
 }
 
 fn unasked() -> Error {

@@ -11,15 +11,16 @@ mod handshake;
 mod liveness;
 mod message;
 mod outbox;
+mod parcels;
 mod peer;
 #[cfg(test)]
 mod tests;
 
-use petasos_bulk::OperationId;
 use petasos_bulk::protocol::{self, Path, Resources, Transfers};
 use petasos_bulk::shares::Tenant;
+use petasos_bulk::{Offers, OperationId};
 use petasos_na::frame::{Head, take, violation};
-use petasos_na::provider::{MIN_FRAME, PLACED_HEAD};
+use petasos_na::provider::{Fence, MIN_FRAME, PLACED_HEAD};
 use petasos_na::{Error, Payload, Result};
 use zerocopy::FromBytes;
 
@@ -49,6 +50,9 @@ pub(crate) struct Session {
     tenant: Tenant,
     /// Whether the peer is this engine itself.
     own: bool,
+    /// Whether both sides know advance grants, and whether this side's transport gives any.
+    advances: bool,
+    lends: bool,
     outbox: Outbox,
     caller: Caller,
     callee: Callee,
@@ -110,6 +114,9 @@ impl Session {
         self.caller.establish(greeting.credits, greeting.max_message, nesting);
         self.caller.envelopes = greeting.features & features::ENVELOPES != 0;
         self.callee.establish(greeting.max_message, nesting);
+        self.advances = greeting.features & features::ADVANCES != 0;
+        self.lends = self.advances
+            && path.direct.is_some_and(|it| it.fence == Fence::Revoke && it.max_advance > 0);
         let lists = greeting.features & features::RANGE_LISTS != 0;
         self.transfers.establish(Path { lists, incarnation: greeting.incarnation, ..path });
         (self.phase, self.own) = (Phase::Ready, own);
@@ -154,12 +161,27 @@ impl Session {
     /// Acts on any frame, with more steps than those two. It may leave something to send. An error
     /// ends the link.
     pub fn handle_frame(&mut self, frame: &[u8], cx: &mut Context) -> Result<Option<Arrival>> {
+        let arrival = self.act_on(frame, cx)?;
+        if arrival.is_none() && self.transfers.has_borrowed() {
+            self.return_orphans();
+        }
+        Ok(arrival)
+    }
+
+    /// Returns the grants of requests that were refused, or cancelled as they arrived.
+    fn return_orphans(&mut self) {
+        self.transfers.end_calls(|slot| !self.callee.has_call(slot));
+        self.outbox.append(self.transfers.control_frames());
+    }
+
+    fn act_on(&mut self, frame: &[u8], cx: &mut Context) -> Result<Option<Arrival>> {
         self.liveness.on_frame(true);
         let mut rest = frame;
         let head: Head = take(&mut rest)?;
         let request = |call: Option<_>| call.map(|(call, bytes)| Arrival::Request(call, bytes));
+        let last = if self.advances { frames::TAKEN } else { *protocol::KINDS.end() };
         match (head.kind, &mut self.phase) {
-            (kind, _) if kind == 0 || kind > *protocol::KINDS.end() => {
+            (kind, _) if kind == 0 || kind > last => {
                 return Err(frames::unknown(head));
             }
             (frames::BYE, _) => {
@@ -175,6 +197,15 @@ impl Session {
             (frames::REQUEST, _) => {
                 return self.callee.on_request(head, rest, &mut self.outbox, cx).map(request);
             }
+            (protocol::LEND, _) => {
+                self.transfers.on_lend(head, &mut rest)?;
+                return match rest.first() {
+                    Some(&(frames::REQUEST | frames::PARCEL)) => self.act_on(rest, cx),
+                    _ => Err(violation("grants came without a message")),
+                };
+            }
+            (frames::PARCEL, _) => self.on_parcel(rest, cx)?,
+            (frames::TAKEN, _) => self.on_taken(head, cx)?,
             (frames::REQUEST_MORE, _) => {
                 return self.callee.on_request_more(rest, &mut self.outbox, cx).map(request);
             }
@@ -244,8 +275,21 @@ impl Session {
     }
 
     /// Has any call wait for its turn of sending. It ends with a reply or an event.
-    pub fn call(&mut self, call: Outbound, payload: Payload) {
-        self.caller.enqueue(call, payload);
+    pub fn call(&mut self, call: Outbound, payload: Payload, offers: Offers) {
+        self.caller.enqueue(call, payload, offers);
+    }
+
+    /// Whether a call that waits for its turn can bring grants.
+    pub fn may_lend(&self) -> bool {
+        self.lends
+    }
+
+    /// Returns the grants that came with a call, ahead of its answer.
+    #[inline(never)]
+    fn return_grants(&mut self, call: (u16, u64)) {
+        if self.callee.is_serving(call) {
+            self.transfers(|transfers| transfers.end_calls(|slot| slot == call.0));
+        }
     }
 
     /// Gives a call up, and returns whether it may have run.
@@ -263,16 +307,21 @@ impl Session {
         wire: &mut impl Wire,
         cx: &mut Context,
     ) -> bool {
+        if self.transfers.has_borrowed() {
+            self.return_grants(call);
+        }
         self.callee.reply(call, payload, &mut self.outbox, wire, cx)
     }
 
     /// Answers it with `error` instead.
     pub fn fail(&mut self, call: (u16, u64), error: &Error) {
+        self.return_grants(call);
         self.callee.fail(call, error, &mut self.outbox);
     }
 
     /// Answers all of the peer's calls with `error`.
     pub fn fail_all(&mut self, error: &Error) {
+        self.transfers(|transfers| transfers.end_calls(|_| true));
         self.callee.fail_all(error, &mut self.outbox);
     }
 
@@ -283,8 +332,10 @@ impl Session {
         loop {
             self.transfers(|transfers| transfers.advance(wire.rma(), cx.now, &mut cx.bulk));
             let controls = self.outbox.pump(wire);
-            let messages = self.caller.pump(&mut self.outbox, wire, cx)
-                + self.callee.pump(&mut self.outbox, wire, cx);
+            let lender = self.lends.then_some(&mut self.transfers);
+            let messages = self.caller.pump(lender, &mut self.outbox, wire, cx);
+            let lender = self.lends.then_some(&mut self.transfers);
+            let messages = messages + self.callee.pump(lender, &mut self.outbox, wire, cx);
             let mut sent = controls + messages;
             // Data goes on by itself for as long as nothing else has anything to send.
             while let Some(len) = self

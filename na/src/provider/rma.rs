@@ -2,13 +2,15 @@
 //!
 //! The owner of memory checks a peer's key, range and permission, and only then lends the range:
 //! it sends a [`Grant`], with which the peer reads or writes it. Handles therefore hold nothing
-//! that depends on a provider, and memory is registered only where it is used.
+//! that depends on a provider, and memory is registered only where it is used. A grant may go out with
+//! the call that carries the handle, and then serves any number of operations on parts of its range.
 
+use std::any::Any;
 use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use super::ConnId;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Arena, Span};
 use crate::table::{RawId, id};
 
@@ -41,6 +43,8 @@ pub struct Direct {
     pub threshold: usize,
     /// The longest single operation.
     pub max_len: usize,
+    /// The same for one on a grant that came with a call. With 0, no grant is sent that way.
+    pub max_advance: usize,
     /// What a GET's remote address and length must be multiples of. The engine needs 1: wrap any
     /// other provider in chained GET.
     pub get_alignment: usize,
@@ -104,7 +108,21 @@ pub struct Grant {
     pub extra: u64,
 }
 
-/// One-sided access. A connection has at most 128 grants and 128 operations at a time.
+/// What a [`Registrar`] has made. Only its provider knows what that is. Dropping it undoes the work.
+pub type Prepared = Box<dyn Any + Send>;
+
+/// Does the slow part of a provider's registrations, on any thread and outside the engine's lock. It
+/// may outlive its provider.
+pub trait Registrar: Send + Sync {
+    /// Prepares what [`Rma::adopt`] makes a registration of.
+    ///
+    /// # Safety
+    ///
+    /// `span` stays valid for `access` until the result is dropped, or as [`Rma::register`] asks.
+    unsafe fn prepare(&self, span: Span, access: Access) -> Result<Prepared>;
+}
+
+/// One-sided access. A connection has at most 192 grants and 128 operations at a time.
 ///
 /// # Safety
 ///
@@ -115,12 +133,32 @@ pub unsafe trait Rma {
     /// The limits and the fence. They never change.
     fn direct(&self) -> Direct;
 
+    /// Whether a new registration can get the key of one that has ended. The engine then registers
+    /// nothing for peers while a link that is up may still use such a key.
+    fn reuses_keys(&self) -> bool {
+        false
+    }
+
     /// Registers `span`. After an error the engine uses messages for that memory.
     ///
     /// # Safety
     ///
     /// `span` stays valid for `access` until it is deregistered or the provider is dropped.
     unsafe fn register(&mut self, span: Span, access: Access) -> Result<Registration>;
+
+    /// What the engine registers with instead, if registering takes long.
+    fn registrar(&self) -> Option<Arc<dyn Registrar>> {
+        None
+    }
+
+    /// Completes a registration.
+    ///
+    /// # Safety
+    ///
+    /// This provider's registrar has prepared it, and its span is as [`register`](Self::register) asks.
+    unsafe fn adopt(&mut self, _prepared: Prepared) -> Result<Registration> {
+        Err(Error::new(ErrorKind::Unsupported, "this transport has no registrar"))
+    }
 
     /// Ends a registration.
     ///

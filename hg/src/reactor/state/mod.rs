@@ -19,6 +19,7 @@ mod parts;
 mod patrol;
 mod post;
 mod receiver;
+mod registering;
 mod requests;
 mod rpc_limits;
 mod served;
@@ -106,6 +107,7 @@ impl State {
         core.directory.take().into_iter().for_each(|directory| bulk.join(directory));
         let mut cx = Context::new(limits, bulk);
         (cx.room, cx.serial) = (room, core.floor());
+        cx.secrets = Some(blake3::Hasher::new_keyed(&seed).update(b"parcels").finalize_xof());
         let parts = Parts {
             links: Links::new(&core, &cx.limits, secret, seed),
             operations: Operations::new(core.floor()),
@@ -129,6 +131,12 @@ impl State {
             tasks,
             service,
         }
+    }
+
+    /// Has long requests and replies go in frames, for an engine whose pulls must not be one-sided.
+    #[expect(dead_code, reason = "the reactor has yet to pass `bulk.pull_method` on")]
+    pub fn keep_to_messages(&mut self) {
+        self.parts.cx.secrets = None;
     }
 
     pub fn links(&mut self) -> &mut Links {
@@ -166,6 +174,7 @@ impl State {
             bytes_sent: traffic.bytes_sent,
             bytes_direct: traffic.bytes_direct,
             fallbacks: traffic.fallbacks,
+            registrations: traffic.registrations,
             stale_completions: traffic.stale_completions,
             links: links.table.len() as u64,
             pending: operations.len() as u64,
