@@ -104,6 +104,11 @@ impl Transports for Table {
         })
     }
 
+    fn open_beside(&self, route: &Route) -> Result<Box<dyn Provider>> {
+        let is_fabric = fabric::handles(route.endpoint.scheme());
+        self.open(&if is_fabric { fabric::beside(route)? } else { route.clone() })
+    }
+
     fn loopback(&self) -> Route {
         loopback::route()
     }

@@ -4,11 +4,13 @@
 //! A client and a server have two cores each, and so two links. Valgrind's `lackey` traces every load
 //! and store of the process, while first one thread makes calls and then another. Taking a lock and
 //! counting a reference are stores too. A handler with a shared counter shows that the method finds one.
+//! On x86-64 it also counts the locks taken, by the instruction with which the standard mutex does that.
 
 use std::collections::{HashMap, HashSet};
 use std::env::{args, current_exe};
 use std::fs::File;
 use std::io::{BufRead, BufReader};
+use std::os::unix::fs::FileExt;
 use std::process::{Command, ExitCode};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
@@ -51,6 +53,7 @@ fn table() -> Result<ExitCode> {
         "transport",
         "in flight",
         "handler",
+        "locks taken",
         "stores",
         "to shared words",
         "to shared lines",
@@ -59,14 +62,15 @@ fn table() -> Result<ExitCode> {
     for (addr, in_flight, counts) in
         [("shm://", 1, false), ("shm://", 16, false), ("tcp://", 1, false), ("shm://", 1, true)]
     {
-        let stores = trace(addr, in_flight, counts)?;
+        let (stores, locks) = trace(addr, in_flight, counts)?;
         let (words, lines) = (shared(&stores, WORD), shared(&stores, LINE));
         let holds = misses.judge(words == 2 * CALLS * u64::from(counts), addr);
         let all = stores.iter().flat_map(HashMap::values).sum();
-        let [all, words, lines] = [all, words, lines].map(|it| it as f64 / (2 * CALLS) as f64);
+        let [locks, all, words, lines] =
+            [locks, all, words, lines].map(|it| it as f64 / (2 * CALLS) as f64);
         let handler = if counts { "adds to one counter" } else { "empty" };
         println!(
-            "| `{addr}` | {in_flight} | {handler} | {all:.0} | {words:.2} | {lines:.2} | {holds} |"
+            "| `{addr}` | {in_flight} | {handler} | {locks:.1} | {all:.0} | {words:.2} | {lines:.2} | {holds} |"
         );
     }
     Ok(misses.conclude())
@@ -84,7 +88,7 @@ fn shared(stores: &Stores, block: u64) -> u64 {
     stores.iter().flatten().filter(|(address, _)| both(address)).map(|(_, count)| count).sum()
 }
 
-fn trace(addr: &str, in_flight: u64, counts: bool) -> Result<Stores> {
+fn trace(addr: &str, in_flight: u64, counts: bool) -> Result<(Stores, u64)> {
     let log = tempfile::NamedTempFile::new()?;
     let mark = output(
         Command::new("valgrind")
@@ -94,23 +98,39 @@ fn trace(addr: &str, in_flight: u64, counts: bool) -> Result<Stores> {
             .args([addr, &in_flight.to_string(), &counts.to_string()]),
     )?;
     let (mark, mut marks) = (mark.trim().parse::<u64>()?, 0);
-    let mut stores = Stores::default();
+    let (mut stores, mut instruction, mut changers) = (Stores::default(), 0, HashMap::new());
     for line in BufReader::new(File::open(log.path())?).lines() {
         let line = line?;
-        let Some((kind @ (" L " | " S " | " M "), rest)) = line.split_at_checked(3) else {
+        let Some((kind @ ("I  " | " L " | " S " | " M "), rest)) = line.split_at_checked(3) else {
             continue;
         };
         let address = u64::from_str_radix(rest.split(',').next().unwrap_or_default(), 16)?;
-        if address == mark {
+        if kind == "I  " {
+            instruction = address;
+        } else if address == mark {
             marks += usize::from(kind != " L ");
         } else if let Some(stores) = stores.get_mut(marks / 2).filter(|_| marks % 2 == 1) {
             *stores.entry(address).or_default() += u64::from(kind != " L ");
+            *changers.entry(instruction).or_default() += u64::from(kind == " M ");
         }
     }
     if marks != 4 {
         return Err("the trace lacks the marks around the calls".into());
     }
-    Ok(stores)
+    let (memory, size) = (File::open("/proc/self/mem")?, current_exe()?.metadata()?.len());
+    // This is the same program, so its code lies as far from the mark here as it did there.
+    changers.retain(|at, _| {
+        let (here, mut code) = ((MARK.0.as_ptr().addr() as u64 + at).wrapping_sub(mark), [0; 4]);
+        at.abs_diff(mark) < size
+            && memory.read_exact_at(&mut code, here).is_ok()
+            && takes_lock(code)
+    });
+    Ok((stores, changers.values().sum()))
+}
+
+/// Whether `code` begins with a `lock cmpxchg` of 32 bits.
+fn takes_lock(code: [u8; 4]) -> bool {
+    matches!(code, [0xf0, 0x0f, 0xb1, _] | [0xf0, 0x40..0x48, 0x0f, 0xb1])
 }
 
 fn run(addr: &str, in_flight: u64, counts: bool) -> Result<()> {

@@ -55,6 +55,8 @@ pub(crate) struct Driver {
     pub(super) wanted: bool,
     descriptor: Option<Descriptor>,
     pub(super) spinner: Spinner,
+    /// The last of the team's copies that it has looked at.
+    pub(super) copies_seen: usize,
     /// An empty batch that keeps its allocations.
     pub(super) batch: Option<Box<Batch>>,
 }
@@ -75,6 +77,7 @@ impl Driver {
             wanted,
             descriptor,
             spinner,
+            copies_seen: 0,
             batch,
         }
     }

@@ -9,12 +9,16 @@ pub(crate) mod context;
 mod descriptor;
 mod doorbell;
 mod driver;
+mod listeners;
 mod lock;
+#[cfg(test)]
+mod models;
 mod pinning;
 mod relay;
 mod rounds;
 mod spin;
 pub(crate) mod state;
+mod team;
 pub(crate) mod wait;
 mod waiter;
 mod workers;
@@ -26,22 +30,23 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
+use std::{sync, thread};
 
 use petasos_bulk::BulkConfig;
 use petasos_na::fork::Birthplace;
-use petasos_na::provider::{self, Role, Route, Time, Transports, addr_of_listeners, endpoints};
+use petasos_na::provider::{Route, Time, Transports};
 use petasos_na::{Addr, Error, ErrorKind, Payload, Result};
 
 pub(crate) use self::anchor::{Anchor, Anchors};
 pub(crate) use self::background::Background;
 use self::doorbell::Doorbell;
 use self::driver::{Driver, Pulse};
+use self::listeners::{listen_on_all, open, split_all};
 use self::lock::{Lock, Locked, Peek};
 pub(crate) use self::pinning::Pinning;
 use self::relay::Relay;
-use self::state::{
-    Clock, Commons, Endpoint, Parent, Runnable, Served, Shutdown, State, Verdict, closed,
-};
+use self::state::{Clock, Commons, Parent, Runnable, Served, Shutdown, State, Verdict, closed};
+use self::team::Team;
 use self::workers::Workers;
 pub(crate) use self::world::World;
 use crate::config::Config;
@@ -78,6 +83,8 @@ pub(crate) struct Reactor {
     pub number: NonZeroU32,
     /// What it shares with the engine's other reactors.
     pub commons: Arc<Commons>,
+    /// With its index there, unless it is the only core or a world's.
+    team: Option<(Arc<Team>, usize)>,
     /// The CPU for its background thread. Once that is there, other threads leave the rounds to it.
     cpu: Option<usize>,
     is_pinned: AtomicBool,
@@ -104,6 +111,7 @@ impl Reactor {
         let workers = Workers::new(config.workers, pinning.clone());
         let (mut reactors, mut shared) = (Vec::<Arc<Self>>::new(), Vec::new());
         let cores = Commons::cores(count, first, &config.limits, config.workers);
+        let team = (count > 1 && world.is_none()).then(Arc::<Team>::default);
         for (core, transports) in cores.into_iter().zip(transports) {
             let (seed, clock, doorbells) = match &world {
                 Some(world) => (world.seed(), world.clock(), None),
@@ -115,10 +123,11 @@ impl Reactor {
                 State::new(core, config.limits.clone(), secret.as_deref(), seed, clock.clone());
             let identity = match reactors.first().map(|first| &first.settings) {
                 None => listen_on_all(&listen, &*transports, &mut state, &mut shared)
+                    .and_then(|addr| split_all(&mut shared, count, &mut state).map(|()| addr))
                     .map(|addr| (state.links().identity.incarnation, addr)),
                 Some(first) => shared
-                    .iter()
-                    .try_for_each(|route| find_or_open(route, &*transports, &mut state).map(drop))
+                    .iter_mut()
+                    .try_for_each(|shared| shared.join(&*transports, &mut state))
                     .map(|()| (first.incarnation, first.addr.clone())),
             };
             petasos_na::log::emit_deferred();
@@ -127,9 +136,11 @@ impl Reactor {
             let addr_text = (!addr.is_empty()).then(|| addr.to_string().into());
             let driver = Driver::new(if config.spin { Duration::MAX } else { config.spin_time });
             let config = config.clone();
+            let team = team.clone().zip(Some(reactors.len()));
             reactors.push(Arc::new_cyclic(|reactor| Self {
                 number,
                 commons,
+                team,
                 cpu,
                 is_pinned: false.into(),
                 birthplace: Birthplace::here(),
@@ -142,6 +153,10 @@ impl Reactor {
                 doorbells,
                 lock: Lock::new(state, driver),
             }));
+        }
+        // With more cores than CPUs, a helper would only keep the copy waiting for its turn.
+        if let Some(team) = team.filter(|_| count <= pinning.room()) {
+            team.enlist(reactors.iter().filter_map(|it| Some(it.doorbells.as_ref()?[1].clone())));
         }
         let all: Vec<_> = reactors.iter().map(Arc::downgrade).collect();
         reactors[0].commons.connect(move |core, errand| {
@@ -268,42 +283,6 @@ fn schedule(reactor: &Weak<Reactor>, task: Runnable) {
     {
         locked.state.tasks.wake(task);
     }
-}
-
-fn open(route: &Route, transports: &dyn Transports) -> Result<Endpoint> {
-    Endpoint::new(transports.open(route)?, route.instance.clone(), *route == transports.loopback())
-}
-
-fn find_or_open(route: &Route, transports: &dyn Transports, state: &mut State) -> Result<usize> {
-    match state.endpoints.find(&route.instance) {
-        Some(endpoint) => Ok(endpoint),
-        None => Ok(state.endpoints.add(&mut Some(open(route, transports)?))),
-    }
-}
-
-/// Listens on each route of `asked`, and returns what to tell peers. It adds those to `shared` whose
-/// peers the other cores can serve too.
-fn listen_on_all(
-    asked: &[Addr],
-    transports: &dyn Transports,
-    state: &mut State,
-    shared: &mut Vec<Route>,
-) -> Result<Addr> {
-    let mut listen_on = |asked: &provider::Endpoint| -> Result<Vec<provider::Endpoint>> {
-        let mut advertised = Vec::new();
-        for route in transports.resolve(asked, Role::Listen)? {
-            let endpoint = find_or_open(&route, transports, state)?;
-            let provider = state.endpoints.provider(endpoint).ok_or_else(closed)?;
-            advertised.extend(transports.advertise(asked, provider.listen(&route.endpoint)?)?);
-            shared.extend(provider.shares_listeners().then_some(route));
-        }
-        Ok(advertised)
-    };
-    let bound = asked.iter().flat_map(endpoints).map(|endpoint| {
-        listen_on(endpoint)
-            .map_err(|error| error.context(format_args!("cannot listen on {endpoint}")))
-    });
-    bound.collect::<Result<_>>().and_then(addr_of_listeners)
 }
 
 fn random_seed() -> Result<[u8; 32]> {

@@ -16,6 +16,7 @@ use super::doorbell::Doorbell;
 use super::driver::Holder;
 use super::lock::{Guarded, Locked};
 use super::state::{Batch, Shutdown};
+use super::team::Team;
 use super::waiter::Waiter;
 
 /// Why a thread runs the loop.
@@ -83,9 +84,37 @@ fn run(reactor: &Reactor, locked: &mut Locked<'_>, until: &Until<'_>) -> bool {
     }
 }
 
+#[inline]
+fn round(reactor: &Reactor, locked: &mut Locked<'_>, spinning: bool) -> bool {
+    match &reactor.team {
+        None => own_round(reactor, locked, spinning),
+        Some((team, core)) => team_round(reactor, locked, spinning, team, *core),
+    }
+}
+
+/// The round of one of several cores, which helps the others if it has no work of its own.
+#[inline(never)]
+fn team_round(
+    reactor: &Reactor,
+    locked: &mut Locked<'_>,
+    spinning: bool,
+    team: &Team,
+    core: usize,
+) -> bool {
+    let moved = team.sharing(core, || own_round(reactor, locked, spinning));
+    if moved {
+        reactor.commons.note_work(reactor.number, locked.state.now());
+    } else if team.has_news(&mut locked.driver.copies_seen) {
+        locked.unlocked(|| team.help());
+        // It stays awake for the next.
+        locked.driver.spinner.on_work();
+    }
+    moved
+}
+
 /// Collects under the lock, runs user code outside it, and sends what that posted.
 #[inline(never)]
-fn round(reactor: &Reactor, locked: &mut Locked<'_>, spinning: bool) -> bool {
+fn own_round(reactor: &Reactor, locked: &mut Locked<'_>, spinning: bool) -> bool {
     let Guarded { state, driver } = &mut **locked;
     state.in_round = true;
     let mut moved = state.round(std::mem::take(&mut driver.armed), spinning);

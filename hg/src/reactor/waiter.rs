@@ -1,13 +1,14 @@
 //! A thread that waits, and the waker that reaches it however it sleeps.
 
-use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, PoisonError};
 use std::task::{Wake, Waker};
-use std::thread::{self, Thread};
 use std::time::Duration;
 
 use super::doorbell::Doorbell;
+use super::sync::atomic::AtomicU8;
+use super::sync::{Mutex, MutexGuard};
+use super::thread::{self, Thread};
 
 const AWAKE: u8 = 0;
 const WOKEN: u8 = 1;
@@ -83,7 +84,7 @@ impl Waiter {
         }
     }
 
-    fn doorbell(&self) -> std::sync::MutexGuard<'_, Option<Arc<Doorbell>>> {
+    fn doorbell(&self) -> MutexGuard<'_, Option<Arc<Doorbell>>> {
         self.doorbell.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -1,15 +1,63 @@
 //! Copying bytes without meeting `memcpy`'s worst cases.
 
+mod crew;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+use std::cell::Cell;
 use std::mem::MaybeUninit;
 use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync;
 use std::sync::atomic::{Ordering, fence};
+use std::thread::yield_now;
+
+use self::crew::Finally;
+pub use self::crew::{Crew, Work};
 
 /// Copies are fastest from this length on. Shorter ones tend to find their bytes in the core's own
 /// cache, so they do not prefetch.
 pub const LONG: usize = 256 << 10;
+
+/// What one thread takes of a long copy at a time.
+const PART: usize = 32 << 10;
+
+/// A crew, and how to wake its members.
+type Helpers<'a> = (&'a Crew, &'a dyn Fn());
+
+thread_local! {
+    static HELPERS: Cell<Option<NonNull<Helpers<'static>>>> = const { Cell::new(None) };
+}
+
+/// Runs `act`, and shares its long copies with `crew`. When those get no help, it runs `call`.
+#[inline]
+pub fn with_crew<R>(crew: &Crew, call: &dyn Fn(), act: impl FnOnce() -> R) -> R {
+    let helpers: Helpers<'_> = (crew, call);
+    let outer = HELPERS.replace(Some(NonNull::from(&helpers).cast()));
+    let _restore = Finally(|| HELPERS.set(outer));
+    act()
+}
+
+/// Has `work` done for all of `0..len`, and returns whether it always succeeded. If that is [`LONG`],
+/// other threads may do parts of it meanwhile.
+pub fn in_parts(len: usize, work: Work<'_>) -> bool {
+    let Some(helpers) = HELPERS.get().filter(|_| len >= LONG) else { return work(0..len) };
+    // SAFETY: it is set only while `with_crew` runs on this thread, which has them on its stack.
+    let (crew, call) = unsafe { helpers.as_ref() };
+    crew.share(len, PART, work, call)
+}
+
+/// The source and the target of a copy, for the threads that do its parts.
+struct Ends(*const u8, *mut u8);
+
+// SAFETY: each thread has a part of its own, and is done before the copy returns.
+unsafe impl Sync for Ends {}
+
+impl Ends {
+    fn at(&self, offset: usize) -> (*const u8, *mut u8) {
+        (self.0.wrapping_add(offset), self.1.wrapping_add(offset))
+    }
+}
 
 /// As [`std::ptr::copy_nonoverlapping`].
 ///
@@ -23,11 +71,34 @@ pub const LONG: usize = 256 << 10;
 /// As for that function.
 #[inline]
 pub unsafe fn raw(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { if len < LONG { alone(from, to, len, false) } else { long(Ends(from, to), len) } }
+}
+
+/// # Safety
+///
+/// As for [`raw`].
+#[inline(never)]
+unsafe fn long(ends: Ends, len: usize) {
+    in_parts(len, &|part| {
+        let (from, to) = ends.at(part.start);
+        // SAFETY: this is a part of the caller's copy.
+        unsafe { alone(from, to, part.len(), true) };
+        true
+    });
+}
+
+/// # Safety
+///
+/// As for [`raw`].
+#[inline]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+unsafe fn alone(from: *const u8, to: *mut u8, len: usize, of_long: bool) {
     #[cfg(target_arch = "x86_64")]
     if x86::is_skewed(from, to, len) {
         // SAFETY: the caller's promise, and the processor has AVX2.
         return unsafe { x86::in_vectors(from, to, len) };
-    } else if x86::is_long_on_skylake(len) {
+    } else if of_long && x86::is_skylake() {
         // SAFETY: the same.
         return unsafe { x86::prefetching(from, to, len) };
     }
@@ -66,6 +137,25 @@ pub unsafe fn guarded(
     from: *const u8,
     to: *mut u8,
     len: usize,
+    is_ours: impl Fn() -> bool + Copy + Sync,
+) -> bool {
+    let ends = Ends(from, to);
+    in_parts(len, &|part| {
+        let (from, to) = ends.at(part.start);
+        // SAFETY: this is a part of the caller's copy.
+        unsafe { guarded_alone(from, to, part.len(), len >= LONG / 2, is_ours) }
+    })
+}
+
+/// # Safety
+///
+/// As for [`guarded`].
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+unsafe fn guarded_alone(
+    from: *const u8,
+    to: *mut u8,
+    len: usize,
+    prefetch: bool,
     is_ours: impl Fn() -> bool,
 ) -> bool {
     // Pairs with the owner's fence: if a load saw a later write, the check sees the end.
@@ -90,7 +180,7 @@ pub unsafe fn guarded(
         let end = len - (len - start) % x86::BLOCK;
         // SAFETY: this is a part of the caller's copy, and the processor has AVX2.
         return unsafe {
-            x86::through_registers(from.add(start), to.add(start), end - start, check)
+            x86::through_registers(from.add(start), to.add(start), end - start, prefetch, check)
         } && through_the_stack(0..start)
             && through_the_stack(end..len);
     }
@@ -164,7 +254,7 @@ mod tests {
         for (start, len) in [(0, 1), (1, 63), (7, 1000), (0, 4096), (33, 5000)] {
             for checks in 0.. {
                 let (mut source, mut target) = (vec![1; len], vec![2; start + len + 1]);
-                let (from, left) = (source.as_mut_ptr(), std::cell::Cell::new(checks));
+                let (from, left) = (source.as_mut_ptr(), Cell::new(checks));
                 // The owner takes the memory back, and writes it, just after the last good check.
                 let is_ours = || {
                     if left.get() <= 1 {
@@ -174,7 +264,9 @@ mod tests {
                     left.replace(left.get() - 1) > 0
                 };
                 // SAFETY: both have `len` bytes.
-                let lasted = unsafe { guarded(from, target[start..].as_mut_ptr(), len, is_ours) };
+                let lasted = unsafe {
+                    guarded_alone(from, target[start..].as_mut_ptr(), len, false, is_ours)
+                };
                 assert!(!target.contains(&3));
                 if lasted {
                     assert_eq!(target, [vec![2; start], vec![1; len], vec![2]].concat());
@@ -182,6 +274,27 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    #[cfg_attr(miri, ignore = "slow")]
+    fn long_copies_call_for_help_and_a_helper_too_stops_at_the_end_of_a_loan() {
+        let (crew, this) = (Crew::default(), std::thread::current().id());
+        let source: Vec<u8> = (0..=LONG).map(|index| (index % 251) as u8).collect();
+        let (mut target, helped) = (vec![255; LONG + 2], Cell::new(0));
+        let help = || helped.set(std::thread::scope(|it| it.spawn(|| crew.help()).join().unwrap()));
+        with_crew(&crew, &help, || {
+            while helped.get() == 0 {
+                target.fill(255);
+                fill(&mut target, &source);
+                assert_eq!(target.split_last(), Some((&255, &source[..])));
+            }
+            let is_ours = || std::thread::current().id() == this;
+            // SAFETY: both have `LONG` bytes.
+            let copy = |_| unsafe { guarded(source.as_ptr(), target.as_mut_ptr(), LONG, is_ours) };
+            assert_eq!([0; 4].map(copy), [true, true, true, false]);
+        });
+        assert_eq!(crew.help(), 0);
     }
 
     #[test]

@@ -29,12 +29,11 @@ pub fn is_skewed(from: *const u8, to: *mut u8, len: usize) -> bool {
         && is_x86_feature_detected!("avx2")
 }
 
-/// Whether this copy is one for [`prefetching`], and the processor can run that.
+/// Whether a long copy is one for [`prefetching`], and the processor can run that.
 #[inline]
-pub fn is_long_on_skylake(len: usize) -> bool {
+pub fn is_skylake() -> bool {
     // Skylake's server cores, up to Cooper Lake, are the ones with the first and not the second.
-    len >= super::LONG
-        && is_x86_feature_detected!("avx512bw")
+    is_x86_feature_detected!("avx512bw")
         && !is_x86_feature_detected!("avx512vbmi")
         && is_x86_feature_detected!("avx2")
 }
@@ -75,6 +74,7 @@ pub unsafe fn prefetching(from: *const u8, to: *mut u8, len: usize) {
 }
 
 /// Loads each block, and stores it if `check` then holds. Returns whether it always did.
+/// To `prefetch` pays on Zen 3 too, where it makes up for `rep movsb`, which cannot stop to check.
 ///
 /// # Safety
 ///
@@ -84,10 +84,9 @@ pub unsafe fn through_registers(
     from: *const u8,
     to: *mut u8,
     len: usize,
+    prefetch: bool,
     check: impl Fn() -> bool,
 ) -> bool {
-    // On Zen 3 too, where it makes up for `rep movsb`, which cannot stop to check.
-    let prefetch = len >= super::LONG / 2;
     // SAFETY: the blocks make up the caller's copy. A prefetch may name any address.
     unsafe {
         for at in (0..len).step_by(BLOCK) {

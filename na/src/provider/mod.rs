@@ -67,8 +67,8 @@ pub struct Credentials {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Full;
 
-/// A connection that one provider has accepted, on its way to another of the same instance. Only they
-/// know what it holds. Dropping it closes the connection.
+/// What one provider passes to another of the same instance, such as a connection that it has accepted.
+/// Only they know what it holds. Dropping it closes the connection.
 pub type Newcomer = Box<dyn Any + Send>;
 
 /// A transport.
@@ -91,8 +91,19 @@ pub unsafe trait Provider: Send {
         false
     }
 
-    /// Takes on a connection that [`Sink::pass_on`] took from such a provider. The next poll reports
-    /// it as a peer's.
+    /// What each of those must [`join`](Self::join) before it serves, if anything. The first of an
+    /// engine's `cores` is asked once, when it has all its listeners.
+    fn split(&mut self, _cores: usize) -> Result<Vec<Newcomer>> {
+        Ok(Vec::new())
+    }
+
+    /// Takes its part from [`split`](Self::split).
+    fn join(&mut self, _part: Newcomer) -> Result<()> {
+        Ok(())
+    }
+
+    /// Takes on what such a provider has passed to this one. If that is a connection, the next poll
+    /// reports it as a peer's.
     fn adopt(&mut self, _newcomer: Newcomer) {}
 
     /// Starts to connect to an endpoint from [`Transports::resolve`]. The engine limits how long
@@ -142,9 +153,20 @@ pub unsafe trait Provider: Send {
 
 /// Where a provider reports during [`Provider::poll`]. Reports that make no sense are dropped.
 pub trait Sink {
+    /// Picks the core for a peer's new connection. The one that listens is 0.
+    fn pick_core(&mut self) -> usize {
+        0
+    }
+
+    /// Has the provider of this instance on `core` adopt `newcomer`. It is returned if that is this one.
+    fn pass_to(&mut self, _core: usize, newcomer: Newcomer) -> Option<Newcomer> {
+        Some(newcomer)
+    }
+
     /// Offers a connection that has just been accepted to another core. It is returned if it stays.
     fn pass_on(&mut self, newcomer: Newcomer) -> Option<Newcomer> {
-        Some(newcomer)
+        let core = self.pick_core();
+        self.pass_to(core, newcomer)
     }
 
     /// A connection is ready for frames. An id that `connect` did not return is a peer's.

@@ -53,6 +53,11 @@ pub trait Transports: Send + Sync {
     /// Opens the provider for the instance of `route`.
     fn open(&self, route: &Route) -> Result<Box<dyn Provider>>;
 
+    /// Opens another core's provider, beside the one that listens on `route`.
+    fn open_beside(&self, route: &Route) -> Result<Box<dyn Provider>> {
+        self.open(route)
+    }
+
     /// The route by which an engine reaches itself.
     fn loopback(&self) -> Route;
 }

@@ -4,7 +4,7 @@ use std::hash::Hash;
 use std::os::fd::BorrowedFd;
 
 use petasos_na::Result;
-use petasos_na::provider::{Endpoint, Time};
+use petasos_na::provider::{Endpoint, Newcomer, Time};
 
 /// The least that [`Carrier::mtu`] may be. Handshake packets never exceed it.
 pub(crate) const MIN_MTU: usize = 128;
@@ -38,10 +38,24 @@ pub(crate) enum Arrival<'a> {
 pub(crate) trait Carrier: Send {
     /// A peer's name, as a plain value that holds no resource. The datagrams of one peer always
     /// arrive with equal addresses, though these need not equal what `resolve` returned for it.
-    type Address: Clone + Eq + Hash + Send;
+    type Address: Clone + Eq + Hash + Send + 'static;
+
+    /// Whether cores that share a listener get the packets of their [lanes](super::lane). If not, each
+    /// gets all that some of the senders send.
+    const HAS_LANES: bool = false;
 
     /// Receives at `at`, and returns the endpoint that peers should use.
     fn listen(&mut self, at: &Endpoint) -> Result<Endpoint>;
+
+    /// Shares its listeners between `cores`, and returns the part of each of the others, if it can.
+    fn split(&mut self, _cores: usize) -> Result<Vec<Newcomer>> {
+        Ok(Vec::new())
+    }
+
+    /// Receives at such a part.
+    fn join(&mut self, _part: Newcomer) -> Result<()> {
+        Ok(())
+    }
 
     /// The address of an endpoint that a peer's `listen` returned.
     fn resolve(&mut self, to: &Endpoint) -> Result<Self::Address>;

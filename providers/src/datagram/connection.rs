@@ -7,6 +7,7 @@ use super::buffers::Buffers;
 use super::carrier::{Datagram, MIN_MTU};
 use super::congestion::{FIRST_TIMEOUT, MAX_TIMEOUTS, backed_off};
 use super::frames::Assembler;
+use super::lane;
 use super::packet::{Body, DATA_HEAD, End, Number, Packet, Reason, Terms, VERSION};
 use super::receiver::{MAX_WINDOW, Receiver};
 use super::sender::{Sender, Silent};
@@ -138,7 +139,7 @@ impl Connection {
                 if (1..=open.max_payload).contains(&payload.len()) =>
             {
                 open.sender.acknowledge(receipt, &[], now, &mut buffers.packets);
-                let conn = ConnId(self.local.slot as usize);
+                let conn = ConnId(lane::slot(self.local));
                 let deliver = |payload: &[u8], spares: &mut _| {
                     open.assembler.feed(payload, conn, spares, sink)
                 };

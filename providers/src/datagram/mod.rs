@@ -11,6 +11,7 @@ mod cookie;
 mod frames;
 #[cfg(any(test, feature = "fuzzing"))]
 pub(crate) mod fuzz;
+pub(crate) mod lane;
 mod packet;
 mod provider;
 mod receiver;

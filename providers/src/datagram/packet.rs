@@ -12,7 +12,7 @@ pub(super) const DATA_HEAD: usize = 36;
 const RESET_LEN: usize = 21;
 
 const RESET: u8 = 0;
-const CONNECT: u8 = 1;
+pub(super) const CONNECT: u8 = 1;
 const CHALLENGE: u8 = 2;
 const ACCEPT: u8 = 3;
 const DATA: u8 = 4;

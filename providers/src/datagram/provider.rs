@@ -7,7 +7,7 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use petasos_na::provider::{
-    Caps, ConnId, ConnInfo, Endpoint, Full, OpId, PLACED_HEAD, Provider, Sink, Time,
+    Caps, ConnId, ConnInfo, Endpoint, Full, Newcomer, OpId, PLACED_HEAD, Provider, Sink, Time,
 };
 use petasos_na::{Error, ErrorKind, Result};
 use slab::Slab;
@@ -17,9 +17,10 @@ use super::carrier::{Arrival, Carrier, Datagram};
 use super::connection::{Change, Connection};
 use super::cookie::Secret;
 use super::frames::MAX_FRAME;
+use super::lane::{self, Lane};
 use super::packet::{Body, End, Number, Packet, Reason, Terms};
 
-const MAX_CONNECTIONS: usize = 1 << 20;
+const MAX_CONNECTIONS: usize = 1 << lane::SLOT_BITS;
 
 /// The most packets without a connection that one poll answers.
 const MAX_STRANGERS: usize = 256;
@@ -42,6 +43,9 @@ pub(crate) struct Reliable<C: Carrier> {
     /// Connection requests to answer, and the resets that other packets without a connection have
     /// drawn, each with the ends of the packet that came.
     strangers: Vec<(C::Address, Packet<'static>)>,
+    lane: Lane,
+    /// What came to another core, and is for this one.
+    strays: Vec<Stray<C::Address>>,
     buffers: Buffers,
     secret: Secret,
     /// The number of each connection's first packet.
@@ -50,6 +54,16 @@ pub(crate) struct Reliable<C: Carrier> {
     /// The latest time that the engine has told.
     now: Time,
 }
+
+/// An arrival in the wrong lane. The kernel steers no ICMP error, and a device may join packets.
+struct Stray<A> {
+    address: A,
+    bytes: Vec<u8>,
+    refused: bool,
+}
+
+/// What another core needs to serve this one's listeners.
+struct Part(Newcomer, Lane, Secret);
 
 /// The connections, and which of them need attention when.
 struct Table<A> {
@@ -100,7 +114,7 @@ impl<A> Table<A> {
     }
 
     fn find(&mut self, local: End, remote: End) -> Option<&mut Entry<A>> {
-        let slot = local.slot as usize;
+        let slot = lane::slot(local);
         let joins = self.entries.get(slot)?.connection.joins(local, remote);
         if joins { self.activate(slot) } else { None }
     }
@@ -148,6 +162,8 @@ impl<C: Carrier> Reliable<C> {
             },
             accepted: HashMap::new(),
             strangers: Vec::new(),
+            lane: Lane::ONLY,
+            strays: Vec::new(),
             buffers: Buffers::default(),
             secret: Secret::default(),
             start,
@@ -169,7 +185,7 @@ impl<C: Carrier> Reliable<C> {
         self.carrier.pin(&address)?;
         let terms = Terms::new(self.carrier.mtu(&address), self.start);
         let slot = self.table.entries.vacant_key();
-        let local = End { slot: slot as u32, incarnation: self.secret.incarnation() };
+        let local = End { slot: self.lane.label(slot), incarnation: self.secret.incarnation() };
         let connection = connection(local, terms);
         self.table.entries.insert(Entry {
             connection,
@@ -229,19 +245,28 @@ impl<C: Carrier> Reliable<C> {
     }
 
     fn receive(&mut self, now: Time, sink: &mut dyn Sink) -> bool {
-        let Self { carrier, table, strangers, buffers, .. } = self;
-        carrier.receive(&mut |address, arrival| {
+        let Self { carrier, table, strangers, buffers, lane: ours, strays, .. } = self;
+        let mut misled = Vec::new();
+        let mut take = |address: &C::Address, arrival: Arrival<'_>, is_stray: bool| {
             let (Arrival::Datagram(bytes) | Arrival::Refused(bytes)) = arrival;
             let Some(packet @ Packet { to, from, body }) = Packet::parse(bytes) else { return };
-            if let Arrival::Refused(_) = arrival {
+            let refused = matches!(arrival, Arrival::Refused(_));
+            if ours.count > 1
+                && !is_stray
+                && let lane = ours.of(&packet, refused)
+                && lane != ours.index
+            {
+                let stray = Stray { address: address.clone(), bytes: bytes.to_vec(), refused };
+                misled.push((lane, stray));
+            } else if refused {
                 if let Some(entry) = table.find(from, to) {
                     let change = entry.connection.refused(buffers);
-                    entry.report(from.slot as usize, Some(change), sink);
+                    entry.report(lane::slot(from), Some(change), sink);
                 }
             } else if let Some(entry) = table.find(to, from) {
                 let reader = if entry.lingers_until.is_some() { &mut Nobody } else { &mut *sink };
                 let change = entry.connection.receive(packet, now, buffers, reader);
-                entry.report(to.slot as usize, change, sink);
+                entry.report(lane::slot(to), change, sink);
             } else if strangers.len() < MAX_STRANGERS {
                 let body = match body {
                     // An answer to an answer could go on for ever.
@@ -252,7 +277,21 @@ impl<C: Carrier> Reliable<C> {
                 };
                 strangers.push((address.clone(), Packet { to, from, body }));
             }
-        })
+        };
+        let mut moved = !strays.is_empty();
+        while let Some(Stray { address, bytes, refused }) = strays.pop() {
+            let arrival = if refused { Arrival::Refused } else { Arrival::Datagram };
+            take(&address, arrival(&bytes), true);
+        }
+        moved |= carrier.receive(&mut |address, arrival| take(address, arrival, false));
+        for (lane, stray) in misled {
+            // What this core connects from is its own.
+            match carrier.accepts(&stray.address) {
+                true => drop(sink.pass_to(lane, Box::new(stray))),
+                false => strays.push(stray),
+            }
+        }
+        moved
     }
 
     /// No answer is longer than the packet that drew it, so a forged sender gains nothing.
@@ -288,8 +327,9 @@ impl<C: Carrier> Reliable<C> {
         if !self.carrier.accepts(&client.0) {
             return Some(Body::Reset(Reason::Refused));
         }
-        if !self.secret.made(cookie, &client, now) {
-            return Some(Body::Challenge { cookie: self.secret.cookie(&client, now) });
+        if !self.secret.made(cookie, &client, self.lane.index, now) {
+            let lane = if self.lane.count > 1 { sink.pick_core() } else { 0 };
+            return Some(Body::Challenge { cookie: self.secret.cookie(&client, lane, now) });
         }
         let accept = |local, ours| Connection::accept(local, ours, client.1, theirs);
         match self.insert(client.0.clone(), None, accept) {
@@ -334,6 +374,30 @@ unsafe impl<C: Carrier> Provider for Reliable<C> {
 
     fn listen(&mut self, at: &Endpoint) -> Result<Endpoint> {
         self.carrier.listen(at)
+    }
+
+    fn shares_listeners(&self) -> bool {
+        true
+    }
+
+    fn split(&mut self, cores: usize) -> Result<Vec<Newcomer>> {
+        let parts = self.carrier.split(cores)?;
+        let count = parts.len() + 1;
+        let lane = |index| if C::HAS_LANES { Lane { index, count } } else { Lane::ONLY };
+        self.lane = lane(0);
+        let wrap = |(part, index)| Box::new(Part(part, lane(index), self.secret.for_lane(index)));
+        Ok(parts.into_iter().zip(1..).map(|part| wrap(part) as _).collect())
+    }
+
+    fn join(&mut self, part: Newcomer) -> Result<()> {
+        let Ok(part) = part.downcast::<Part>() else { return Ok(()) };
+        (self.lane, self.secret) = (part.1, part.2);
+        self.carrier.join(part.0)
+    }
+
+    fn adopt(&mut self, newcomer: Newcomer) {
+        let stray = newcomer.downcast().ok().filter(|_| self.strays.len() < MAX_STRANGERS);
+        self.strays.extend(stray.map(|stray| *stray));
     }
 
     fn connect(&mut self, to: &Endpoint, now: Time) -> Result<ConnId> {
@@ -383,7 +447,7 @@ unsafe impl<C: Carrier> Provider for Reliable<C> {
 
     fn arm(&mut self, now: Time) -> Time {
         self.transmit(now);
-        if !self.table.writable.is_empty() {
+        if !self.table.writable.is_empty() || !self.strays.is_empty() {
             return Time::ZERO;
         }
         let retry = if self.carrier_is_full { now + FULL_PAUSE } else { Time::NEVER };

@@ -1,8 +1,10 @@
 //! Connections over connected endpoints: one for each peer, made by libfabric's connection manager.
+//!
+//! An engine's first core listens. Another can accept a request with an endpoint of its own domain.
 
 use std::time::Duration;
 
-use petasos_na::provider::{self, ConnId, Sink, Time};
+use petasos_na::provider::{self, ConnId, Newcomer, Sink, Time};
 use petasos_na::{Error, ErrorKind, Result};
 use zerocopy::IntoBytes;
 
@@ -19,7 +21,17 @@ const EVENT_PAUSE: Duration = Duration::from_micros(200);
 /// The most events that one poll handles.
 const MAX_EVENTS: usize = 16;
 
+/// A peer's request for a connection.
+struct Request {
+    listener: usize,
+    info: Info,
+    /// Without it the request is to be rejected, which only its listener can do.
+    greeting: Option<Hello>,
+}
+
 pub(super) struct Connected {
+    /// The requests that are this core's to answer.
+    arrived: Vec<Request>,
     listeners: Vec<Listener>,
     events: EventQueue,
     next_read: Time,
@@ -42,7 +54,12 @@ pub(super) fn open(scheme: Scheme, info: Info) -> Result<Fabric<Connected>> {
 
 pub(super) fn start(port: Port) -> Result<Fabric<Connected>> {
     let events = port.device.open_events()?;
-    port.start(Connected { listeners: Vec::new(), events, next_read: Time::ZERO })
+    port.start(Connected {
+        arrived: Vec::new(),
+        listeners: Vec::new(),
+        events,
+        next_read: Time::ZERO,
+    })
 }
 
 impl Connected {
@@ -54,20 +71,71 @@ impl Connected {
             .map_err(|errno| explain::locking_call("open an endpoint", errno))
     }
 
-    fn requested(&mut self, port: &mut Port, listener: usize, mut info: Info, data: &[u8]) {
-        let Some(listener) = self.listeners.iter().find(|known| known.id() == listener) else {
+    fn read_events(&mut self, port: &mut Port, sink: &mut dyn Sink) -> bool {
+        if port.now < self.next_read {
+            return false;
+        }
+        for handled in 0..MAX_EVENTS {
+            let Some(event) = self.events.read() else {
+                self.next_read = port.now + EVENT_PAUSE;
+                return handled > 0;
+            };
+            match event {
+                Event::Request { object, info, data } => self.requested(object, info, &data, sink),
+                Event::Connected { object, data } => match find(port, object) {
+                    Some((conn, State::Accepting)) => port.establish(conn, sink),
+                    Some((conn, State::Connecting)) => match check_answer(&data, port.mtu()) {
+                        Ok(hello) => {
+                            port.greeted(conn, hello);
+                            port.establish(conn, sink);
+                        }
+                        Err(error) => port.abort(conn, error),
+                    },
+                    _ => {}
+                },
+                Event::Ended { object, errno } => match (find(port, object), errno) {
+                    (Some((conn, State::Connecting)), _) => {
+                        let errno = errno.unwrap_or(Errno(libc::ECONNREFUSED));
+                        port.abort(conn, explain::unreachable(errno));
+                    }
+                    (Some((conn, _)), Some(errno)) => port.fail(conn, explain::disconnected(errno)),
+                    (Some((conn, _)), None) => port.fail(conn, explain::peer_gone()),
+                    (None, _) => petasos_na::log!(debug, ?errno, "an event names no connection"),
+                },
+                Event::Other => {}
+            }
+        }
+        true
+    }
+
+    fn requested(&mut self, listener: usize, info: Info, data: &[u8], sink: &mut dyn Sink) {
+        if self.listeners.iter().all(|known| known.id() != listener) {
             return;
+        }
+        let greeting = Hello::parse(data);
+        if greeting.is_none() {
+            let error = explain::protocol("no greeting");
+            petasos_na::log!(warn, %error, "refused a connection");
+        }
+        let core = greeting.map_or(0, |_| sink.pick_core());
+        self.pass_to(core, Request { listener, info, greeting }, sink);
+    }
+
+    fn pass_to(&mut self, core: usize, request: Request, sink: &mut dyn Sink) {
+        sink.pass_to(core, Box::new(request)).into_iter().for_each(|kept| self.adopt(kept));
+    }
+
+    fn answer(&mut self, port: &mut Port, request: Request, sink: &mut dyn Sink) {
+        let Request { listener, mut info, greeting } = request;
+        let Some(theirs) = greeting else {
+            let listener = self.listeners.iter().find(|known| known.id() == listener);
+            return listener.map_or((), |listener| listener.reject(info));
         };
-        let opened =
-            Hello::parse(data).ok_or_else(|| explain::protocol("no greeting")).and_then(|hello| {
-                port.check_room()?;
-                Ok((hello, self.endpoint(port, &mut info)?))
-            });
-        let (theirs, endpoint) = match opened {
-            Ok(opened) => opened,
+        let endpoint = match port.check_room().and_then(|()| self.endpoint(port, &mut info)) {
+            Ok(endpoint) => endpoint,
             Err(error) => {
                 petasos_na::log!(warn, %error, "refused a connection");
-                return listener.reject(info);
+                return self.pass_to(0, Request { listener, info, greeting: None }, sink);
             }
         };
         let remote = port.scheme.at(info.destination().map_or("?".into(), |from| from.to_string()));
@@ -138,45 +206,25 @@ impl Connector for Connected {
         Ok(conn)
     }
 
+    fn adopt(&mut self, newcomer: Newcomer) {
+        self.arrived.extend(newcomer.downcast().ok().map(|request| *request));
+    }
+
     fn poll(&mut self, port: &mut Port, sink: &mut dyn Sink) -> bool {
-        if port.now < self.next_read {
-            return false;
+        let moved = self.read_events(port, sink) | !self.arrived.is_empty();
+        while !self.arrived.is_empty() {
+            std::mem::take(&mut self.arrived)
+                .into_iter()
+                .for_each(|it| self.answer(port, it, sink));
         }
-        for handled in 0..MAX_EVENTS {
-            let Some(event) = self.events.read() else {
-                self.next_read = port.now + EVENT_PAUSE;
-                return handled > 0;
-            };
-            match event {
-                Event::Request { object, info, data } => self.requested(port, object, info, &data),
-                Event::Connected { object, data } => match find(port, object) {
-                    Some((conn, State::Accepting)) => port.establish(conn, sink),
-                    Some((conn, State::Connecting)) => match check_answer(&data, port.mtu()) {
-                        Ok(hello) => {
-                            port.greeted(conn, hello);
-                            port.establish(conn, sink);
-                        }
-                        Err(error) => port.abort(conn, error),
-                    },
-                    _ => {}
-                },
-                Event::Ended { object, errno } => match (find(port, object), errno) {
-                    (Some((conn, State::Connecting)), _) => {
-                        let errno = errno.unwrap_or(Errno(libc::ECONNREFUSED));
-                        port.abort(conn, explain::unreachable(errno));
-                    }
-                    (Some((conn, _)), Some(errno)) => port.fail(conn, explain::disconnected(errno)),
-                    (Some((conn, _)), None) => port.fail(conn, explain::peer_gone()),
-                    (None, _) => petasos_na::log!(debug, ?errno, "an event names no connection"),
-                },
-                Event::Other => {}
-            }
-        }
-        true
+        moved
     }
 
     fn arm(&mut self, port: &Port) -> Time {
         self.next_read = Time::ZERO;
+        if !self.arrived.is_empty() {
+            return Time::ZERO;
+        }
         port.device.arm(&self.events.queue, port.now)
     }
 

@@ -39,7 +39,7 @@ use serde::{Deserialize, Serialize};
 
 use self::ofi::{Kind, Library, Query};
 use self::route::{Scheme, Site};
-pub(crate) use self::route::{handles, resolve};
+pub(crate) use self::route::{beside, handles, resolve};
 pub(crate) use self::shm::bypass;
 use crate::datagram::Reliable;
 use crate::random::random;

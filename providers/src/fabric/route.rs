@@ -189,6 +189,13 @@ pub(crate) fn resolve(
     }
 }
 
+/// The route for another core's provider beside that of `route`: at the same address, and a free port.
+pub(crate) fn beside(route: &Route) -> Result<Route> {
+    let Site { scheme, local } = Site::of(route)?;
+    let local = local.map_or("-".to_owned(), |local| host::with_port(local, 0).to_string());
+    Ok(Route { instance: format!("{scheme} {local}"), ..route.clone() })
+}
+
 /// The address to listen at when the user named none: of the same family as `like` for choice.
 fn best_address(offers: &[Info], like: SocketAddr, loopback: bool) -> Result<IpAddr> {
     let all = host::interfaces()?;

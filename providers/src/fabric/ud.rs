@@ -5,6 +5,9 @@
 //! begins with the sender's endpoint name, and what passes the fabric with the sender's door.
 //! Handshakes and answers to strangers use the doors, and so cost no address handle. Everything
 //! after that uses the fabric alone.
+//!
+//! The cores of an engine have an endpoint each, and doors at one port. The kernel leads each peer to
+//! one of those, so that is the only name that the peer learns.
 
 use std::collections::HashMap;
 use std::net::{Ipv6Addr, SocketAddr};
@@ -12,7 +15,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use petasos_na::provider::{Endpoint, Time};
+use petasos_na::provider::{Endpoint, Newcomer, Time};
 use petasos_na::{Error, ErrorKind, Result};
 
 use super::addresses::Peer;
@@ -25,7 +28,7 @@ use super::route::Scheme;
 use crate::datagram::carrier::{Arrival, Carrier, Datagram, MIN_MTU};
 use crate::host;
 use crate::poller::{Interest, Poller};
-use crate::udp::{Inbox, Path, Socket};
+use crate::udp::{self, Guard, Inbox, Path, Socket};
 
 /// One page, which is all that each buffer then locks.
 const BUFFER: usize = 4096;
@@ -69,6 +72,7 @@ pub(super) struct Ud {
     lead: Vec<u8>,
     receive_prefix: usize,
     door: Socket,
+    guards: Vec<Guard>,
     address: SocketAddr,
     inbox: Inbox,
     polls_to_door: u32,
@@ -107,6 +111,7 @@ impl Ud {
             lead: [&vec![0; send_prefix][..], &ip.octets(), &address.port().to_le_bytes()].concat(),
             receive_prefix,
             door,
+            guards: Vec::new(),
             address,
             inbox: Inbox::new(),
             polls_to_door: 0,
@@ -237,6 +242,21 @@ impl Carrier for Ud {
     fn listen(&mut self, _: &Endpoint) -> Result<Endpoint> {
         self.is_listening = true;
         Ok(self.scheme.at(self.address))
+    }
+
+    fn split(&mut self, cores: usize) -> Result<Vec<Newcomer>> {
+        let (doors, guards) = udp::share(&self.door, cores, None)?;
+        self.guards = guards;
+        Ok(doors.into_iter().map(|door| Box::new(door) as _).collect())
+    }
+
+    fn join(&mut self, part: Newcomer) -> Result<()> {
+        let Ok(door) = part.downcast::<Socket>() else { return Ok(()) };
+        self.poller.add(&*door, 0, Interest::IN)?;
+        self.poller.remove(&self.door);
+        (self.address, self.door, self.is_listening) = (door.bound()?, *door, true);
+        let port = self.lead.len() - 2;
+        Ok(self.lead[port..].copy_from_slice(&self.address.port().to_le_bytes()))
     }
 
     fn resolve(&mut self, to: &Endpoint) -> Result<SocketAddr> {

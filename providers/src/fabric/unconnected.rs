@@ -2,10 +2,14 @@
 //!
 //! `Open` and `Accept` exchange tickets. Every message carries its sender's name, because few
 //! providers can name a stranger; so a restarted peer can answer any of them with `Reset`.
+//!
+//! Each core of an engine has an endpoint. The first passes an `Open` on to another if the peer allows,
+//! and the peer then talks to whichever answers.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
-use petasos_na::provider::{ConnId, Endpoint, Sink, Time};
+use petasos_na::provider::{ConnId, Endpoint, Newcomer, Sink, Time};
 use petasos_na::{Error, ErrorKind, Result};
 use zerocopy::IntoBytes;
 
@@ -20,6 +24,9 @@ use crate::host;
 
 /// The most connections that may exist only to tell a stranger `Reset`.
 const MAX_REFUSALS: usize = 64;
+/// How many of the latest `Open`s are remembered with their cores. A repeat of an older one makes a
+/// second connection, which ends when its peer does not take it.
+const MAX_PLACED: usize = 4096;
 /// How often to check that shm peers still exist.
 const ROLL_CALL: Duration = Duration::from_millis(500);
 /// How many addresses of peers that have left are kept on efa. It numbers the messages between two
@@ -35,10 +42,16 @@ enum Naming {
     Opaque,
 }
 
+/// An `Open` that the first core has passed on: its sender's name, and its greeting.
+struct Request(Vec<u8>, Hello);
+
 pub(super) struct Unconnected {
     naming: Naming,
     name: Vec<u8>,
     is_listening: bool,
+    /// The peers' tickets that went to other cores, oldest first.
+    placed: VecDeque<(Ticket, usize)>,
+    arrived: Vec<Request>,
     /// Where efa reports the errors that belong to no operation. With no such queue it aborts.
     events: Option<EventQueue>,
     /// Our ticket for each, and the stranger's.
@@ -72,6 +85,8 @@ pub(super) fn open(scheme: Scheme, mut info: Info) -> Result<Fabric<Unconnected>
         naming,
         name,
         is_listening: false,
+        placed: VecDeque::new(),
+        arrived: Vec::new(),
         events,
         refusals: Vec::new(),
         roll: Vec::new(),
@@ -94,6 +109,12 @@ impl Unconnected {
 
     fn add(&mut self, port: &mut Port, name: &[u8], state: State) -> Result<(ConnId, Hello)> {
         port.check_room()?;
+        let (peer, location) = self.acquire(port, name)?;
+        Ok(port.add(Path::Shared(peer), state, port.scheme.at(location)))
+    }
+
+    /// The endpoint called `name`, and its location.
+    fn acquire(&mut self, port: &mut Port, name: &[u8]) -> Result<(Peer, String)> {
         let name = &match self.naming {
             Naming::Ip => names::localize(name, &self.name),
             _ => name.to_vec(),
@@ -107,7 +128,33 @@ impl Unconnected {
             shm::warn_of_hang();
             self.roll.extend(addresses.acquire(name));
         }
-        Ok(port.add(Path::Shared(peer), state, port.scheme.at(location)))
+        Ok((peer, location))
+    }
+
+    /// The core for a peer's connection, which is the same when it asks again.
+    fn place(&mut self, theirs: Ticket, sink: &mut dyn Sink) -> usize {
+        let known = self.placed.iter().rfind(|(it, _)| *it == theirs).map(|(_, core)| *core);
+        known.unwrap_or_else(|| {
+            let core = sink.pick_core();
+            if self.placed.len() == MAX_PLACED {
+                self.placed.pop_front();
+            }
+            self.placed.extend((core > 0).then_some((theirs, core)));
+            core
+        })
+    }
+
+    fn accept(&mut self, port: &mut Port, name: &[u8], theirs: Hello, sink: &mut dyn Sink) {
+        match self.add(port, name, State::Accepting) {
+            Ok((conn, ours)) => {
+                port.greeted(conn, theirs);
+                let hello =
+                    if self.is_listening { ours.as_bytes().to_vec() } else { ours.for_any_core() };
+                port.queue(conn, Kind::Accept, &hello);
+                port.establish(conn, sink);
+            }
+            Err(error) => petasos_na::log!(warn, %error, "refused a connection"),
+        }
     }
 
     fn refuse(&mut self, port: &mut Port, header: Header, name: &[u8]) {
@@ -154,6 +201,19 @@ impl Connector for Unconnected {
         Ok(conn)
     }
 
+    fn adopt(&mut self, newcomer: Newcomer) {
+        let request = newcomer.downcast().ok().filter(|_| self.arrived.len() < MAX_PLACED);
+        self.arrived.extend(request.map(|request| *request));
+    }
+
+    fn moved(&mut self, port: &mut Port, conn: ConnId, name: &[u8]) -> Result<()> {
+        self.acquire(port, name).map(|(peer, _)| port.redirect(conn, peer))
+    }
+
+    fn arm(&mut self, _: &Port) -> Time {
+        if self.arrived.is_empty() { Time::NEVER } else { Time::ZERO }
+    }
+
     fn stranger(
         &mut self,
         port: &mut Port,
@@ -168,20 +228,24 @@ impl Connector for Unconnected {
                 if self.is_listening
                     && let Some(theirs) = Hello::parse(payload) =>
             {
-                match self.add(port, name, State::Accepting) {
-                    Ok((conn, ours)) => {
-                        port.greeted(conn, theirs);
-                        port.queue(conn, Kind::Accept, ours.as_bytes());
-                        port.establish(conn, sink);
-                    }
-                    Err(error) => petasos_na::log!(warn, %error, "refused a connection"),
+                match Hello::is_for_any_core(payload).then(|| self.place(header.from, sink)) {
+                    None | Some(0) => self.accept(port, name, theirs, sink),
+                    Some(core) => _ = sink.pass_to(core, Box::new(Request(name.to_vec(), theirs))),
                 }
             }
             _ => self.refuse(port, header, name),
         }
     }
 
-    fn poll(&mut self, port: &mut Port, _: &mut dyn Sink) -> bool {
+    fn poll(&mut self, port: &mut Port, sink: &mut dyn Sink) -> bool {
+        if !self.arrived.is_empty() {
+            for Request(name, theirs) in std::mem::take(&mut self.arrived) {
+                if !port.knows(theirs.ticket) {
+                    self.accept(port, &name, theirs, sink);
+                }
+            }
+            return true;
+        }
         if let Some(event) = self.events.as_mut().and_then(EventQueue::read) {
             // It names no peer. A connection that has lost a message ends over the gap.
             if let Event::Ended { errno: Some(errno), .. } = event {

@@ -85,6 +85,10 @@ impl Header {
     }
 }
 
+/// After the [`Hello`] of an `Open`, it lets another of the server's cores answer. After that of an
+/// `Accept`, it says that one has, and that the connection goes on with the sender.
+pub(super) const ANY_CORE: u8 = 1;
+
 /// What each side tells the other as they connect.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
@@ -100,6 +104,16 @@ pub(super) struct Hello {
 impl Hello {
     pub fn new(ticket: Ticket, message: usize, mtu: usize) -> Self {
         Self { magic: MAGIC, ticket, message: (message as u32).into(), mtu: (mtu as u32).into() }
+    }
+
+    /// Its bytes, followed by [`ANY_CORE`].
+    pub fn for_any_core(&self) -> Vec<u8> {
+        [self.as_bytes(), &[ANY_CORE]].concat()
+    }
+
+    /// Whether that follows the one in `bytes`.
+    pub fn is_for_any_core(bytes: &[u8]) -> bool {
+        bytes.get(size_of::<Self>()).is_some_and(|features| features & ANY_CORE != 0)
     }
 
     /// Providers may pad connection data, so more bytes may follow.

@@ -1,6 +1,7 @@
 //! `udp://`: kernel UDP as the carrier of reliable datagrams.
 
 mod control;
+mod group;
 mod socket;
 #[cfg(test)]
 mod tests;
@@ -8,12 +9,13 @@ mod tests;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::BorrowedFd;
 
-use petasos_na::provider::{Endpoint, Provider, Time};
+use petasos_na::provider::{Endpoint, Newcomer, Provider, Time};
 use petasos_na::{Error, Result};
 
+pub(crate) use self::group::{Guard, share};
 pub(crate) use self::socket::{Inbox, Path, Socket};
-use crate::datagram::Reliable;
 use crate::datagram::carrier::{Arrival, Carrier, Datagram, MIN_MTU};
+use crate::datagram::{Reliable, lane};
 use crate::host;
 use crate::poller::{Interest, Poller};
 
@@ -29,6 +31,7 @@ pub(crate) fn open() -> Result<Box<dyn Provider>> {
 /// A socket for each endpoint listened at, and one for each address family to connect from.
 struct Udp {
     ports: Vec<Port>,
+    guards: Vec<Guard>,
     poller: Poller,
     inbox: Inbox,
 }
@@ -54,11 +57,19 @@ struct Address {
 
 impl Udp {
     fn new() -> Result<Self> {
-        Ok(Self { ports: Vec::new(), poller: Poller::new()?, inbox: Inbox::new() })
+        Ok(Self {
+            ports: Vec::new(),
+            guards: Vec::new(),
+            poller: Poller::new()?,
+            inbox: Inbox::new(),
+        })
     }
 
     fn bind(&mut self, at: SocketAddr, purpose: Purpose) -> Result<usize> {
-        let socket = Socket::bind(at)?;
+        self.add(Socket::bind(at)?, purpose)
+    }
+
+    fn add(&mut self, socket: Socket, purpose: Purpose) -> Result<usize> {
         self.poller.add(&socket, 0, Interest::IN)?;
         self.ports.push(Port { socket, purpose });
         Ok(self.ports.len() - 1)
@@ -67,10 +78,27 @@ impl Udp {
 
 impl Carrier for Udp {
     type Address = Address;
+    const HAS_LANES: bool = true;
 
     fn listen(&mut self, at: &Endpoint) -> Result<Endpoint> {
         let port = self.bind(host::numeric(at)?, Purpose::Listen)?;
         Ok(Endpoint::new(SCHEME, self.ports[port].socket.bound()?))
+    }
+
+    /// Nothing has connected yet, so each listener gets the same index on every core.
+    fn split(&mut self, cores: usize) -> Result<Vec<Newcomer>> {
+        let mut parts: Vec<Vec<Socket>> = (1..cores).map(|_| Vec::new()).collect();
+        for Port { socket, .. } in &self.ports {
+            let (others, guards) = share(socket, cores, Some(&lane::program(cores)))?;
+            parts.iter_mut().zip(others).for_each(|(part, socket)| part.push(socket));
+            self.guards.extend(guards);
+        }
+        Ok(parts.into_iter().map(|part| Box::new(part) as _).collect())
+    }
+
+    fn join(&mut self, part: Newcomer) -> Result<()> {
+        let mut sockets = part.downcast::<Vec<Socket>>().into_iter().flat_map(|sockets| *sockets);
+        sockets.try_for_each(|socket| self.add(socket, Purpose::Listen).map(drop))
     }
 
     fn resolve(&mut self, to: &Endpoint) -> Result<Address> {

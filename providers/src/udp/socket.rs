@@ -48,6 +48,10 @@ pub(crate) struct Socket {
 
 impl Socket {
     pub fn bind(at: SocketAddr) -> io::Result<Self> {
+        Self::open(at, false)
+    }
+
+    pub(super) fn open(at: SocketAddr, shares_port: bool) -> io::Result<Self> {
         let kind = Type::DGRAM.nonblocking();
         let inner = ParentOnly::open(|| socket2::Socket::new(Domain::for_address(at), kind, None))?;
         inner.set_recv_buffer_size(BUFFER_BYTES)?;
@@ -64,6 +68,9 @@ impl Socket {
         let _ = set(libc::SOL_IP, libc::IP_RECVERR, 1);
         let _ = set(libc::SOL_UDP, libc::UDP_GRO, 1);
         let segments = set(libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok();
+        if shares_port {
+            inner.set_reuse_port(true)?;
+        }
         inner.bind(&at.into())?;
         Ok(Self { inner, segments, has_errors: false })
     }

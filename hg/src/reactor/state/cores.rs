@@ -11,8 +11,10 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use petasos_bulk::protocol::Directory;
 use petasos_bulk::shares::{Stalled, Tenant};
+use petasos_na::provider::Time;
 
 use super::State;
+use super::placement::{Activity, Placement};
 use crate::budget::{Allowance, Budget, Pressure};
 use crate::limits::Limits;
 
@@ -49,6 +51,7 @@ pub(crate) struct Commons {
     /// The cores that have not yet run out of calls during a shutdown, and those that have not closed.
     draining: AtomicUsize,
     open: AtomicUsize,
+    placement: Mutex<Placement>,
     stalled: Mutex<BTreeSet<Tenant>>,
     runner: OnceLock<Runner>,
 }
@@ -57,8 +60,7 @@ pub(crate) struct Commons {
 #[repr(align(128))]
 struct Notice {
     links: AtomicUsize,
-    /// The connections that are on their way to it.
-    expected: AtomicUsize,
+    activity: Activity,
     /// The least depth of its nested calls.
     shallowest: AtomicU8,
 }
@@ -68,7 +70,11 @@ impl Commons {
     pub fn cores(count: usize, first: NonZeroU32, limits: &Limits, workers: usize) -> Vec<Core> {
         let pressure = Arc::<Pressure>::default();
         let budget = |total, low| (total, Budget::new(total, low, count, pressure.clone()));
-        let notice = |_| Notice { links: 0.into(), expected: 0.into(), shallowest: u8::MAX.into() };
+        let notice = |_| Notice {
+            links: 0.into(),
+            activity: Activity::default(),
+            shallowest: u8::MAX.into(),
+        };
         let commons = Arc::new(Self {
             first,
             notices: (0..count).map(notice).collect(),
@@ -80,6 +86,7 @@ impl Commons {
             links: 0.into(),
             draining: count.into(),
             open: count.into(),
+            placement: Mutex::default(),
             stalled: Mutex::default(),
             runner: OnceLock::new(),
         });
@@ -98,6 +105,11 @@ impl Commons {
     /// Says how an errand gets to a core.
     pub fn connect(&self, runner: impl Fn(usize, Errand) + Send + Sync + 'static) {
         self.runner.get_or_init(|| Box::new(runner));
+    }
+
+    /// Notes that a round of the reactor with this number had work.
+    pub fn note_work(&self, reactor: NonZeroU32, now: Time) {
+        self.core_with(reactor).into_iter().for_each(|core| self.notices[core].activity.note(now));
     }
 
     /// Which core has the reactor with this number, if any does.
@@ -180,11 +192,11 @@ impl Core {
         Census(self.commons.clone(), self.index)
     }
 
-    /// Picks the core for a new connection: the one with the fewest.
-    pub(super) fn place(&self) -> usize {
-        let load = |(_, it): &(_, &Notice)| it.links.load(Relaxed) + it.expected.load(Relaxed);
-        let least = self.commons.notices.iter().enumerate().min_by_key(load);
-        least.inspect(|(_, it)| _ = it.expected.fetch_add(1, Relaxed)).map_or(0, |(core, _)| core)
+    /// Picks the core for a new connection.
+    pub(super) fn place(&self, now: Time) -> usize {
+        let Commons { notices, placement, .. } = &*self.commons;
+        let cores = notices.iter().map(|it| (it.activity.is_busy(now), it.links.load(Relaxed)));
+        placement.lock().unwrap_or_else(PoisonError::into_inner).pick(cores, now)
     }
 
     /// Says how shallow this core's nested calls are. That comes before they leave, and so before
@@ -235,11 +247,9 @@ impl Core {
 pub(super) struct Census(Arc<Commons>, usize);
 
 impl Census {
-    /// Counts a link, which a peer may have opened, and returns how many the engine had before.
-    pub fn enter(&self, accepted: bool) -> usize {
-        let Notice { links, expected, .. } = &self.0.notices[self.1];
-        links.fetch_add(1, Relaxed);
-        let _ = expected.try_update(Relaxed, Relaxed, |it| it.checked_sub(accepted.into()));
+    /// Counts a link, and returns how many the engine had before.
+    pub fn enter(&self) -> usize {
+        self.0.notices[self.1].links.fetch_add(1, Relaxed);
         self.0.links.fetch_add(1, Relaxed)
     }
 

@@ -115,7 +115,7 @@ impl Links {
     #[cold]
     fn start(&mut self, dial: DialId, endpoints: &mut Endpoints, now: Time) -> LinkId {
         let (id, _) = self.table.insert_with(|id| Link::new(id, None, Some(dial)));
-        self.census.enter(false);
+        self.census.enter();
         self.dials.set_link(dial, Some(id));
         if let Err(cause) = self.connect(id, None, endpoints, now) {
             self.fail(id, cause);
@@ -164,7 +164,7 @@ impl Links {
         let link = match known.and_then(|id| self.table.get_mut(id)) {
             Some(link) => link,
             None => {
-                crowded = self.census.enter(true) >= cx.limits.max_peers;
+                crowded = self.census.enter() >= cx.limits.max_peers;
                 self.table.insert_with(|id| Link::new(id, Some(connection), None)).1
             }
         };

@@ -16,6 +16,7 @@ mod links;
 mod operations;
 mod parts;
 mod patrol;
+mod placement;
 mod post;
 mod receiver;
 mod requests;

@@ -67,11 +67,15 @@ impl Receiver<'_> {
 }
 
 impl Sink for Receiver<'_> {
-    fn pass_on(&mut self, newcomer: Newcomer) -> Option<Newcomer> {
-        let (to, instance) = (self.to.core.place(), self.facts.instance.clone());
+    fn pick_core(&mut self) -> usize {
+        self.to.core.place(self.to.cx.now)
+    }
+
+    fn pass_to(&mut self, to: usize, newcomer: Newcomer) -> Option<Newcomer> {
         if to == self.to.core.index {
             return Some(newcomer);
         }
+        let instance = self.facts.instance.clone();
         self.to.core.send(to, move |state| {
             let now = state.read_clock();
             state.endpoints.adopt(&instance, newcomer, now);

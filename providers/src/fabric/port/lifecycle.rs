@@ -8,7 +8,7 @@ use std::time::Duration;
 use petasos_na::Error;
 use petasos_na::provider::{ConnId, Fence, Sink, Time};
 
-use super::{DRAINED, Path, Port};
+use super::{Connection, DRAINED, Path, Port};
 use crate::fabric::ofi::Errno;
 use crate::fabric::ofi::abi::FI_MR_LOCAL;
 use crate::fabric::wire::{Kind, Ticket};
@@ -216,11 +216,13 @@ impl Port {
         }
         self.unposted.retain(|(owner, _)| *owner != Some(conn));
         self.set_theirs(conn, Ticket::default());
-        let path = self.connections.remove(conn.0).path;
+        let Connection { path, asked, .. } = self.connections.remove(conn.0);
         self.count_connections();
         if let (Path::Shared(peer), Some(addresses)) = (path, &mut self.device.addresses) {
-            // SAFETY: every operation has completed, and injected messages hold no address.
-            unsafe { addresses.release(peer) };
+            for peer in asked.into_iter().chain([peer]) {
+                // SAFETY: every operation has completed, and injected messages hold no address.
+                unsafe { addresses.release(peer) };
+            }
         }
     }
 

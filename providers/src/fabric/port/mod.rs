@@ -12,7 +12,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::BorrowedFd;
 
 use petasos_na::fork::ParentOnlyStreams;
-use petasos_na::provider::{self, Caps, ConnId, ConnInfo, Full, OpId, Provider, Rma, Sink, Time};
+use petasos_na::provider::{
+    self, Caps, ConnId, ConnInfo, Full, Newcomer, OpId, Provider, Rma, Sink, Time,
+};
 use petasos_na::{Error, ErrorKind, Result};
 use slab::Slab;
 
@@ -49,6 +51,9 @@ pub(super) trait Connector: Send {
 
     fn connect(&mut self, port: &mut Port, to: &provider::Endpoint) -> Result<ConnId>;
 
+    /// See [`Provider::adopt`].
+    fn adopt(&mut self, newcomer: Newcomer);
+
     /// Handles news of connections, and returns whether there was any.
     fn poll(&mut self, _port: &mut Port, _sink: &mut dyn Sink) -> bool {
         false
@@ -56,6 +61,11 @@ pub(super) trait Connector: Send {
 
     /// Handles a message that belongs to no connection.
     fn stranger(&mut self, _port: &mut Port, _message: Stranger<'_>, _sink: &mut dyn Sink) {}
+
+    /// Another of a server's cores, whose endpoint has this name, has accepted `conn`.
+    fn moved(&mut self, _port: &mut Port, _conn: ConnId, _name: &[u8]) -> Result<()> {
+        Ok(())
+    }
 
     /// As [`Provider::arm`], for its own queue.
     fn arm(&mut self, _port: &Port) -> Time {
@@ -95,6 +105,8 @@ impl Path {
 
 pub(super) struct Connection {
     pub path: Path,
+    /// Where it sent `Open`, if another of the peer's cores answered. That may still be in flight.
+    asked: Option<Peer>,
     pub state: State,
     pub ticket: Ticket,
     /// The peer's ticket, once it is known.
@@ -256,6 +268,7 @@ impl Port {
             // A stranger may claim any address, and our own covers its socket.
             _streams: self.streams_at(&remote).filter(|_| state == State::Connecting),
             path,
+            asked: None,
             state,
             ticket,
             theirs: Ticket::default(),
@@ -422,6 +435,14 @@ unsafe impl<C: Connector> Provider for Fabric<C> {
 
     fn listen(&mut self, at: &provider::Endpoint) -> Result<provider::Endpoint> {
         self.connector.listen(&mut self.port, at)
+    }
+
+    fn shares_listeners(&self) -> bool {
+        true
+    }
+
+    fn adopt(&mut self, newcomer: Newcomer) {
+        self.connector.adopt(newcomer);
     }
 
     fn connect(&mut self, to: &provider::Endpoint, now: Time) -> Result<ConnId> {

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use petasos_na::provider::{ConnId, Time};
 use petasos_na::{Error, ErrorKind};
-use zerocopy::IntoBytes;
 
-use super::{Port, State};
+use super::{Path, Port, State};
+use crate::fabric::addresses::Peer;
 use crate::fabric::wire::Kind;
 use crate::fabric::{explain, profile};
 
@@ -67,8 +67,16 @@ impl Port {
         }
         opening.next = self.now + opening.pause;
         opening.pause = PAUSES.1.min(2 * opening.pause);
-        self.queue(conn, Kind::Open, self.hello(conn).as_bytes());
+        self.queue(conn, Kind::Open, &self.hello(conn).for_any_core());
         Time::ZERO
+    }
+
+    /// Has a connection go on with the core that answered.
+    pub fn redirect(&mut self, conn: ConnId, to: Peer) {
+        let connection = &mut self.connections[conn.0];
+        if let Path::Shared(peer) = &mut connection.path {
+            connection.asked = Some(std::mem::replace(peer, to));
+        }
     }
 
     /// A send that failed ends its connection, unless it is the first `Open` to find a stream gone.

@@ -139,10 +139,20 @@ impl Port {
         };
         let is_ready = match (connection.state, header.kind) {
             (State::Connecting | State::Open, Kind::Reset) => return self.reset(conn),
-            (State::Open, _) | (State::Connecting, Kind::Accept) => true,
+            (State::Open, _) => true,
+            (State::Connecting, Kind::Accept) => {
+                if Hello::is_for_any_core(payload)
+                    && connection.asked.is_none()
+                    && let Err(error) = connector.moved(self, conn, name)
+                {
+                    return self.abort(conn, error);
+                }
+                true
+            }
             (State::Connecting | State::Accepting, _) => false,
             _ => return,
         };
+        let connection = &mut self.connections[conn.0];
         if is_ready && connection.order.advance(sequence) {
             self.deliver(conn, header.kind, payload, sink);
             self.deliver_held(conn, sink);

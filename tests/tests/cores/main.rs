@@ -1,5 +1,8 @@
 //! An engine with several cores is one engine. The conformance suite runs with them too.
 
+mod spreading;
+mod threads;
+
 use std::collections::{BTreeSet, HashSet};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -21,7 +24,7 @@ const HOLD: Rpc<usize, ()> = Rpc::new("hold");
 /// A call of [`HOLD`], with its tag.
 type Held = (usize, Responder<()>);
 
-/// A server, and a client on each of its cores where the transport spreads links.
+/// A server, and a client on each of its cores.
 struct Cluster {
     peers: Vec<Peer>,
     clients: Vec<Engine>,
@@ -95,7 +98,14 @@ fn handlers_of_different_links_run_at_once_and_are_counted_together() {
 fn slow_calls_on_one_cores_links_are_lent_to_idle_cores_and_keep_their_order() {
     const WORK: Rpc<(usize, u64), ()> = Rpc::new("work");
     with_watchdog(|| {
-        let Cluster { peers, server, .. } = &Cluster::new("udp://", |_| {});
+        let server = spreading::serve("udp://", CORES);
+        let (first, mut others) = (spreading::visit(&server), Vec::new());
+        let mut peers = vec![first.peer.clone()];
+        while peers.len() < CORES {
+            let other = spreading::visit(&server);
+            peers.extend((other.thread == first.thread).then(|| other.peer.clone()));
+            others.push(other);
+        }
         let next = Arc::<[AtomicU64; CORES]>::default();
         let (running, overlapped) = (Arc::<AtomicU64>::default(), Arc::<AtomicBool>::default());
         let overlap = overlapped.clone();

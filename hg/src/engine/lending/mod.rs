@@ -4,19 +4,23 @@
 //! links to cores that have none. A link's calls then go to one queue, with one task that dispatches
 //! them, until that has run dry; so they are still handed out in order.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+mod loan;
+#[cfg(test)]
+mod model;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::pin::Pin;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex};
+use std::sync::{self, Arc};
 use std::task::{Context, Poll};
 
 use petasos_bulk::LinkId;
 use petasos_na::catch;
 use petasos_na::provider::Time;
 
+use self::loan::Loan;
 use super::dispatch::Dispatcher;
-use super::lock;
 use super::run::SLICE;
 use crate::reactor::state::{Fate, PeerChange, Request, Service};
 
@@ -54,8 +58,8 @@ fn idle_cores(loads: &[Load], now: Time) -> impl Iterator<Item = usize> {
     (0..loads.len()).filter(move |core| loads[*core].tasks(now) == 0)
 }
 
-/// A link's requests that wait for its borrower. `None` once that has dispatched them all.
-type Queue = Arc<Mutex<Option<VecDeque<Request>>>>;
+/// A link's requests that wait for its borrower.
+type Queue = Arc<Loan<Request>>;
 
 /// The service of one of several cores.
 #[repr(align(128))]
@@ -86,13 +90,11 @@ impl Lender {
     /// Moves the requests of the links that are lent to their queues.
     fn feed_loans(&mut self, requests: &mut [Request]) {
         for request in requests {
-            if let Some(queue) = lendable(request).and_then(|link| self.loans.get(&link))
-                && let Some(queue) = &mut *lock(queue)
-            {
-                queue.push_back(request.lend());
+            if let Some(queue) = lendable(request).and_then(|link| self.loans.get(&link)) {
+                queue.feed(|| request.lend());
             }
         }
-        self.loans.retain(|_, queue| lock(queue).is_some());
+        self.loans.retain(|_, queue| !queue.is_over());
     }
 
     /// Deals the other links that have requests out, between this core and those that are idle.
@@ -102,7 +104,7 @@ impl Lender {
         let cores: Vec<_> = std::iter::once(self.core).chain(others).collect();
         let dealt = links.into_iter().zip(cores.iter().cycle());
         let loans: Vec<_> = dealt.filter(|(_, core)| **core != self.core).collect();
-        let queues = loans.iter().map(|(link, _)| (*link, Arc::new(Some(VecDeque::new()).into())));
+        let queues = loans.iter().map(|(link, _)| (*link, Arc::new(Loan::new())));
         let queues: Vec<(_, Queue)> = queues.collect();
         self.loans.extend(queues.iter().cloned());
         self.feed_loans(requests);
@@ -165,12 +167,8 @@ impl Borrower {
         lender.engine.0.anchors[core].spawn(Box::new(Self { dispatcher, queue, core, loads }));
     }
 
-    /// Each is asked for only once the last has been dispatched, so the loan cannot end before that.
     fn next(&self) -> Option<Request> {
-        let mut queue = lock(self.queue.as_ref()?);
-        let next = queue.as_mut()?.pop_front();
-        queue.take_if(|_| next.is_none());
-        next
+        self.queue.as_ref()?.next()
     }
 
     /// Tells a request's own core what came of it.

@@ -1,0 +1,4 @@
+//! Hand-overs between cores: their own code, under `loom`.
+
+mod copying;
+mod waking;
