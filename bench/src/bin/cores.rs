@@ -27,7 +27,8 @@ fn main() -> Result<ExitCode> {
     heading(&["one pull of 64 MiB from", "GB/s, 1 core", "GB/s, 2 cores", "gain"]);
     for memory in ["pool", "heap"] {
         let pull = ["pull", "--size", "64MiB", "--inflight", "1", "--memory", memory];
-        let rate = |cores| Ok(rate(&program, "shm://", cores, &pull)? * f64::from(64 << 20) / 1e9);
+        let rate =
+            |cores: &str| Ok(rate(&program, "shm://", cores, &pull)? * f64::from(64 << 20) / 1e9);
         let [one, two, gain] = compare(rate)?;
         println!("| a {memory}, over `shm://` | {one} | {two} | {gain} |");
     }
