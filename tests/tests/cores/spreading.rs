@@ -5,6 +5,7 @@ use std::net::{SocketAddr, UdpSocket};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
+use std::time::{Duration, Instant};
 
 use petasos::{Engine, ErrorKind, Peer, Rpc};
 use petasos_tests::data::pattern;
@@ -133,7 +134,7 @@ fn closed_udp_port_ends_its_link_on_whichever_core_that_is() {
         let sockets = [0; 12].map(connect);
         assert_eq!(server.stats().counters.links, 12);
         drop(sockets);
-        let began = std::time::Instant::now();
+        let began = Instant::now();
         until(&clock, || server.stats().counters.links == 0);
         // It would give up by itself after two minutes.
         assert!(began.elapsed() < PATIENCE / 4);
@@ -152,8 +153,10 @@ fn new_link_avoids_a_busy_core_though_that_has_the_fewest() {
                 }
             });
             // By their number alone, no three in a row would get the same core.
-            let mut others = Vec::new();
-            while others.len() < 6 {
+            let (clock, mut others) = (Engine::new().unwrap(), Vec::new());
+            while others.len() < 3 {
+                // Faster, they would be a crowd.
+                clock.sleep(Duration::from_millis(200)).wait().unwrap();
                 let visitor = visit(&server);
                 if visitor.thread == heavy.thread { others.clear() } else { others.push(visitor) }
             }

@@ -203,7 +203,11 @@ impl Core {
     /// any call that they cause arrives at another core.
     #[inline]
     pub(super) fn publish_depth(&self, shallowest: u8) {
-        self.commons.notices[self.index].shallowest.store(shallowest, Relaxed);
+        // Other cores read it, and it seldom changes.
+        let published = &self.commons.notices[self.index].shallowest;
+        if published.load(Relaxed) != shallowest {
+            published.store(shallowest, Relaxed);
+        }
     }
 
     /// The least depth of the whole engine's nested calls, given this core's.

@@ -2,6 +2,9 @@
 //!
 //! Idle links cost a core nothing, so their number counts last. First comes whether a core is busy,
 //! and then how many links it has just been given: clients that start together tend to work together.
+//!
+//! A crowd is dealt out by number alone. Its coming makes cores busy, and its peers get equal turns at
+//! the engine's limits only if the cores have equally many.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,6 +18,8 @@ const TICK_SHIFT: u32 = 22;
 const BUSY_TICKS: u32 = 12;
 /// Links that come within this time of each other's first start together.
 const WAVE: Duration = Duration::from_secs(1);
+/// A wave with this many links for each core is a crowd, and so is the wave that follows at once.
+const CROWD: usize = 4;
 
 /// The last tick in which a core had work, and below it a bit for each of the 32 up to that one. Only
 /// that core writes it, once a tick.
@@ -43,23 +48,36 @@ impl Activity {
     }
 }
 
-/// How many links each core has been given in the present wave, and when that ends.
+/// The present wave.
 #[derive(Default)]
-pub(super) struct Placement(Vec<usize>, Option<Time>);
+pub(super) struct Placement {
+    /// For each core, the links that it had at the start, and how many it has been given since.
+    cores: Vec<(usize, usize)>,
+    end: Option<Time>,
+    follows_crowd: bool,
+}
 
 impl Placement {
+    fn is_crowd(&self) -> bool {
+        self.cores.iter().map(|(_, given)| given).sum::<usize>() >= CROWD * self.cores.len()
+    }
+
     /// Each of `cores` is whether it is busy, and how many links it has.
-    pub fn pick(
-        &mut self,
-        cores: impl ExactSizeIterator<Item = (bool, usize)>,
-        now: Time,
-    ) -> usize {
-        if self.1.is_none_or(|end| now >= end) {
-            *self = Self(vec![0; cores.len()], Some(now + WAVE));
+    pub fn pick(&mut self, cores: impl Iterator<Item = (bool, usize)> + Clone, now: Time) -> usize {
+        if self.end.is_none_or(|end| now >= end) {
+            *self = Self {
+                follows_crowd: self.end.is_some_and(|end| now < end + WAVE) && self.is_crowd(),
+                cores: cores.clone().map(|(_, links)| (links, 0)).collect(),
+                end: Some(now + WAVE),
+            };
         }
-        let each = cores.zip(&self.0).map(|((busy, links), given)| (busy, *given, links));
-        let core = each.enumerate().min_by_key(|(_, load)| *load).map_or(0, |(core, _)| core);
-        self.0[core] += 1;
+        let crowded = self.follows_crowd || self.is_crowd();
+        let loads = cores.zip(&self.cores).map(|((busy, links), &(had, given))| match crowded {
+            true => (false, had + given, links),
+            false => (busy, given, links),
+        });
+        let core = loads.enumerate().min_by_key(|(_, load)| *load).map_or(0, |(core, _)| core);
+        self.cores[core].1 += 1;
         core
     }
 }
@@ -88,5 +106,14 @@ mod tests {
         let mut pick = |cores: [_; 3], millis| placement.pick(cores.into_iter(), at(millis));
         assert_eq!([0; 4].map(|it| pick([(true, 1), (false, 90), (false, 2)], it)), [2, 1, 2, 1]);
         assert_eq!(pick([(false, 9), (false, 90), (false, 2)], 2000), 2);
+    }
+
+    #[test]
+    fn crowd_ends_up_even_though_it_keeps_the_first_core_busy() {
+        let (mut placement, mut links) = (Placement::default(), [0; 3]);
+        for millis in 0..3003 {
+            links[placement.pick([true, false, false].into_iter().zip(links), at(millis))] += 1;
+        }
+        assert_eq!(links, [1001; 3]);
     }
 }
