@@ -10,6 +10,7 @@ use std::process::{Command, ExitCode};
 use petasos_bench::Result;
 use petasos_bench::process::{Server, output};
 use petasos_bench::summary::{Misses, Samples, heading};
+use tempfile::NamedTempFile;
 
 const ROUNDS: usize = 3;
 const LEAST_GAIN: f64 = 1.7;
@@ -19,18 +20,20 @@ fn main() -> Result<ExitCode> {
     heading(&["transport", "calls/s, 1 core", "calls/s, 2 cores", "gain", "at least 1.7"]);
     for (scheme, judged) in [("shm://", true), ("tcp://", true), ("udp://", false)] {
         let calls = ["rate", "--links", "4", "--work", "200us"];
-        let [one, two, gain] = compare(|cores| rate(&program, scheme, cores, &calls))?;
+        let [one, two, gain] = compare(|cores| rate(&program, scheme, cores, &calls, ["", ""]))?;
         let holds = if judged { misses.judge(gain.median() >= LEAST_GAIN, scheme) } else { "" };
         println!("| `{scheme}` | {one} | {two} | {gain} | {holds} |");
     }
     println!();
-    heading(&["one pull of 64 MiB from", "GB/s, 1 core", "GB/s, 2 cores", "gain"]);
-    for memory in ["pool", "heap"] {
-        let pull = ["pull", "--size", "64MiB", "--inflight", "1", "--memory", memory];
-        let rate =
-            |cores: &str| Ok(rate(&program, "shm://", cores, &pull)? * f64::from(64 << 20) / 1e9);
-        let [one, two, gain] = compare(rate)?;
-        println!("| a {memory}, over `shm://` | {one} | {two} | {gain} |");
+    heading(&["pulls of 64 MiB from a pool, on `shm://`", "GB/s, 1 core", "GB/s, 2 cores", "gain"]);
+    // With two CPUs, a client that spins takes the one that the second core needs.
+    let tuned = ["cpus = [0, 1]", "spin_time = \"0s\""];
+    for (name, settings) in [("by default", ["", ""]), ("server pinned, client asleep", tuned)] {
+        let pull = ["pull", "--size", "64MiB", "--inflight", "1"];
+        let [one, two, gain] = compare(|cores| {
+            Ok(rate(&program, "shm://", cores, &pull, settings)? * f64::from(64 << 20) / 1e9)
+        })?;
+        println!("| {name} | {one} | {two} | {gain} |");
     }
     Ok(misses.conclude())
 }
@@ -42,11 +45,21 @@ fn compare(rate: impl Fn(&str) -> Result<f64>) -> Result<[Samples; 3]> {
     Ok([0, 1, 2].map(|it| rounds.iter().map(|all| all[it]).collect()))
 }
 
-fn rate(program: &Path, scheme: &str, cores: &str, test: &[&str]) -> Result<f64> {
+/// `settings` are the server's and the client's.
+fn rate(
+    program: &Path,
+    scheme: &str,
+    cores: &str,
+    test: &[&str],
+    settings: [&str; 2],
+) -> Result<f64> {
+    let files = [NamedTempFile::new()?, NamedTempFile::new()?];
+    files.iter().zip(settings).try_for_each(|(file, text)| std::fs::write(file, text))?;
+    let [of_server, of_client] = files.each_ref().map(|file| ["--config".as_ref(), file.path()]);
     let serve = ["serve", scheme, "--until-stdin-ends", "--cores", cores];
-    let server = Server::start(Command::new(program).args(serve))?;
+    let server = Server::start(Command::new(program).args(serve).args(of_server))?;
     let perf = [&["perf"], test, &[&server.addr, "--json"]].concat();
     let report: serde_json::Value =
-        serde_json::from_str(&output(Command::new(program).args(perf))?)?;
+        serde_json::from_str(&output(Command::new(program).args(perf).args(of_client))?)?;
     Ok(report["ops_per_s"].as_f64().ok_or("the client printed no rate")?)
 }

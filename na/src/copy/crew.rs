@@ -15,8 +15,11 @@ const TAKEN: usize = 1;
 const OPEN: usize = 2;
 /// The rest of the state counts helpers.
 const HELPER: usize = 4;
-/// It calls for help after this many copies in a row that had none.
-const LONELY: usize = 4;
+/// Help is called for after so many copies that had none. Each call doubles that, as a helper that has
+/// no CPU of its own only costs time.
+const PATIENCE: (usize, usize) = (4, 1024);
+/// With help for this many copies in a row, it starts again from the least.
+const STEADY: usize = 16;
 
 /// Does a part of a copy, and returns whether to go on.
 pub type Work<'a> = &'a (dyn Fn(Range<usize>) -> bool + Sync);
@@ -53,16 +56,18 @@ pub struct Crew {
     state: AtomicUsize,
     /// Valid for whoever counts as a helper.
     job: AtomicPtr<Job<'static>>,
-    /// How many jobs there have been, and how many of the last had no help. Whoever has the board
-    /// writes them.
+    /// How many jobs there have been. Whoever has the board writes this and the rest.
     posted: AtomicUsize,
     lonely: AtomicUsize,
+    patience: AtomicUsize,
+    helped: AtomicUsize,
 }
 
 impl Default for Crew {
     fn default() -> Self {
-        let [state, posted, lonely] = [0; 3].map(AtomicUsize::new);
-        Self { state, job: AtomicPtr::new(std::ptr::null_mut()), posted, lonely }
+        let [state, posted, lonely, patience, helped] =
+            [0, 0, 0, PATIENCE.0, 0].map(AtomicUsize::new);
+        Self { state, job: AtomicPtr::new(std::ptr::null_mut()), posted, lonely, patience, helped }
     }
 }
 
@@ -104,12 +109,18 @@ impl Crew {
         self.job.store((&raw const job).cast_mut().cast(), Relaxed);
         self.state.store(TAKEN | OPEN, Release);
         self.posted.store(self.posted().wrapping_add(1), Relaxed);
-        let lonely = self.lonely.load(Relaxed) + 1;
-        if lonely == LONELY {
+        let (lonely, patience) = (self.lonely.load(Relaxed) + 1, self.patience.load(Relaxed));
+        if lonely >= patience {
+            self.patience.store(PATIENCE.1.min(2 * patience), Relaxed);
             call();
         }
         let was_alone = job.take_parts() == len;
-        self.lonely.store(if was_alone { lonely % LONELY } else { 0 }, Relaxed);
+        self.lonely.store(if was_alone && lonely < patience { lonely } else { 0 }, Relaxed);
+        let helped = if was_alone { 0 } else { STEADY.min(self.helped.load(Relaxed) + 1) };
+        self.helped.store(helped, Relaxed);
+        if helped == STEADY {
+            self.patience.store(PATIENCE.0, Relaxed);
+        }
         drop(close);
         !job.failed.load(Relaxed)
     }

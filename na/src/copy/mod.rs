@@ -292,7 +292,7 @@ mod tests {
             let is_ours = || std::thread::current().id() == this;
             // SAFETY: both have `LONG` bytes.
             let copy = |_| unsafe { guarded(source.as_ptr(), target.as_mut_ptr(), LONG, is_ours) };
-            assert_eq!([0; 4].map(copy), [true, true, true, false]);
+            assert_eq!((0..8).map(copy).position(|lasted| !lasted), Some(7));
         });
         assert_eq!(crew.help(), 0);
     }

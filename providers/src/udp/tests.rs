@@ -137,3 +137,21 @@ fn batch_keeps_the_bounds_of_its_datagrams() {
     }
     assert!(received == sent);
 }
+
+#[test]
+fn kernel_leads_each_packet_to_the_socket_of_its_lane() {
+    let mut cores = vec![Udp::new().unwrap()];
+    let at = host::numeric(&cores[0].listen(&Endpoint::new(SCHEME, "127.0.0.1:0")).unwrap());
+    for part in cores[0].split(18).unwrap() {
+        cores.push_mut(Udp::new().unwrap()).join(part).unwrap();
+    }
+    let (client, at) = (UdpSocket::bind("127.0.0.1:0").unwrap(), at.unwrap());
+    for (lane, core) in [(0u32, 0), (1, 1), (17, 17), (18, 0), (257, 0)] {
+        let (cookie, slot) = ((!0xfff | lane).to_le_bytes(), (lane << 20 | 0xfffff).to_le_bytes());
+        let connect = [&b"Pd\x01\x01"[..], &[0; 24], &cookie, &[255; 4]].concat();
+        for packet in [connect, [&b"Pd\x01\x05"[..], &slot, &[255; 20]].concat()] {
+            client.send_to(&packet, at).unwrap();
+            assert_eq!(receive(&mut cores[core])[0].1, packet);
+        }
+    }
+}

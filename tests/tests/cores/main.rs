@@ -346,7 +346,8 @@ fn cores_are_pinned_within_the_mask_and_workers_are_not() {
         server.register_blocking(WHERE.service(1), |_, ()| Ok(allowed_cpus())).unwrap();
         // This thread waits on the server, and must leave the handlers to the pinned ones.
         let ask = |rpc, peer: &Peer| server.block_on(peer.call(rpc, &())).unwrap().unwrap();
-        for (peer, cpu) in cluster.peers.iter().zip(cpus.iter().cycle()) {
+        let each = cluster.peers.iter().zip(cpus.iter().cycle());
+        for (peer, cpu) in each.cycle().take(20 * CORES) {
             assert_eq!((ask(WHERE, peer), ask(WHERE.service(1), peer)), (vec![*cpu], all.clone()));
         }
     });
