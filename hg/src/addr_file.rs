@@ -14,7 +14,7 @@ use petasos_na::{Addr, Error, ErrorKind, Result};
 
 const MAX_SIZE: u64 = 64 << 10;
 /// A shared file system sends no notice of a new file, so a client looks for it, at most this often.
-const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+pub(crate) const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 /// Writes `addr` to `path`, atomically: a reader sees the old file or the whole new one.
 pub fn write(path: impl AsRef<Path>, addr: &Addr) -> Result<()> {
@@ -41,27 +41,36 @@ pub fn write(path: impl AsRef<Path>, addr: &Addr) -> Result<()> {
 }
 
 /// Reads the address in `path`, waiting up to `timeout` for the file to exist and to hold one.
+///
+/// [`read_addr_file`](crate::EngineHandle::read_addr_file) does the same without blocking.
 pub fn read(path: impl AsRef<Path>, timeout: Duration) -> Result<Addr> {
     let (path, start, mut pause) = (path.as_ref(), Instant::now(), Duration::from_millis(1));
     loop {
-        let mut bytes = Vec::new();
-        let missing = match File::open(path)
-            .and_then(|file| file.take(MAX_SIZE + 1).read_to_end(&mut bytes))
-        {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => "it does not exist",
-            Err(error) => return Err(about(path, error.into())),
-            Ok(_) => match parse(&bytes).map_err(|error| about(path, error))? {
-                Some(addr) => return Ok(addr),
-                None => "it holds no address",
-            },
+        let missing = match look(path)? {
+            Ok(addr) => return Ok(addr),
+            Err(missing) => missing,
         };
         let Some(left) = timeout.checked_sub(start.elapsed()) else {
-            let text = format!("{missing} after {timeout:?}; has the server started?");
-            return Err(about(path, Error::new(ErrorKind::TimedOut, text)));
+            return Err(overdue(path, missing, timeout));
         };
         std::thread::sleep(pause.min(left));
         pause = (2 * pause).min(LONGEST_PAUSE);
     }
+}
+
+/// The address in `path` now, or else why there is none yet.
+pub(crate) fn look(path: &Path) -> Result<Result<Addr, &'static str>> {
+    let mut bytes = Vec::new();
+    match File::open(path).and_then(|file| file.take(MAX_SIZE + 1).read_to_end(&mut bytes)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Err("it does not exist")),
+        Err(error) => Err(about(path, error.into())),
+        Ok(_) => Ok(parse(&bytes).map_err(|it| about(path, it))?.ok_or("it holds no address")),
+    }
+}
+
+pub(crate) fn overdue(path: &Path, missing: &str, timeout: Duration) -> Error {
+    let text = format!("{missing} after {timeout:?}; has the server started?");
+    about(path, Error::new(ErrorKind::TimedOut, text))
 }
 
 /// The address that a command-line argument stands for: itself, or for `@FILE` what [`read`] finds.
@@ -97,7 +106,7 @@ fn parse(bytes: &[u8]) -> Result<Option<Addr>> {
     }
 }
 
-fn about(path: &Path, error: Error) -> Error {
+pub(crate) fn about(path: &Path, error: Error) -> Error {
     error.context(format_args!("address file {}", path.display()))
 }
 

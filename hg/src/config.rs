@@ -29,7 +29,7 @@ pub struct Config {
     /// The CPUs that those threads are pinned to, one each in turn. They must be in the process's
     /// affinity mask. None.
     pub cpus: Vec<usize>,
-    /// The threads that run blocking handlers. They start with the first such handler. 8.
+    /// The threads that run blocking handlers and read address files. They start when first needed. 8.
     pub workers: usize,
     /// A file with a secret of 16 to 4096 bytes that every peer must prove that it knows. White
     /// space around it is ignored.

@@ -31,6 +31,9 @@
 //! | call | [`EngineHandle::peer`], [`Peer::call`], [`Operation`], [`CallError`] |
 //! | offer memory | [`EngineHandle::expose_read`], [`EngineHandle::expose_write`] |
 //! | move a peer's memory | [`Call::pull`], [`Call::push`], [`Call::pull_chunks`], [`Pool`] |
+//! | outlast a server's restart | [`EngineHandle::peer_from_file`], [`Peer::retrying`] |
+//! | use several servers | [`Group`], [`Broadcast`] |
+//! | reply with a stream | [`EngineHandle::register_stream`], [`Peer::subscribe`] |
 //! | test with faults | [`Sim`] |
 //!
 //! # Stability
@@ -48,12 +51,17 @@ mod config;
 mod counters;
 mod engine;
 mod error;
+mod group;
 mod limits;
 mod memory;
+mod message;
 mod operation;
 mod reactor;
 mod rpc;
 mod session;
+mod steps;
+mod stream;
+mod task;
 
 #[cfg(feature = "cuda")]
 pub use petasos_bulk::memory::CudaMemory;
@@ -76,6 +84,7 @@ pub use crate::engine::{
     Stats,
 };
 pub use crate::error::CallError;
+pub use crate::group::{Broadcast, Group, Reduced};
 pub use crate::limits::Limits;
 pub use crate::memory::{
     Chunk, ExposedAtomics, ExposedRead, ExposedWrite, NextChunk, Pool, PullChunks, PushChunks,
@@ -84,3 +93,4 @@ pub use crate::memory::{
 pub use crate::operation::{Operation, Pending};
 pub use crate::rpc::Rpc;
 pub use crate::session::{PeerId, PeerInfo};
+pub use crate::stream::{StreamSender, Streaming, Subscription};

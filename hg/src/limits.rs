@@ -46,6 +46,9 @@ pub struct Limits {
     pub max_pending: usize,
     /// How many links there may be before new peers are refused. 65,536.
     pub max_peers: usize,
+    /// How many streams this engine may send at once. A peer may have only as many as it leaves
+    /// free. 16,384.
+    pub max_streams: usize,
     /// How many bytes of transfers may be in messages on one link at once, and so ahead of a call on
     /// it; raise it on a long, fast network. Over libfabric's TCP providers one-sided reads get as
     /// much again. 2 MiB.
@@ -70,6 +73,7 @@ impl Default for Limits {
             max_buffered: 1 << 30,
             max_pending: 1 << 20,
             max_peers: 1 << 16,
+            max_streams: 1 << 14,
             bulk_window: 2 << 20,
             max_quarantine: 1 << 30,
         }
@@ -91,6 +95,7 @@ impl Limits {
             ),
             (self.max_calls > 0, "max_calls must be at least 1"),
             (self.max_pending > 0, "max_pending must be at least 1"),
+            (self.max_streams > 0, "max_streams must be at least 1"),
             (self.max_peers > 0, "max_peers must be at least 1"),
             (
                 self.max_buffered / 2 >= self.max_message_size.max(FRAMING),

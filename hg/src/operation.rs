@@ -1,9 +1,9 @@
 //! Operations as programs hold them: before they start, and until their result is taken.
 
 use std::fmt;
-use std::future::{Future, IntoFuture};
+use std::future::{Future, IntoFuture, poll_fn};
 use std::mem::ManuallyDrop;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -17,16 +17,20 @@ use crate::reactor::state::{
     Outcome, Outgoing, Parent, Post, Started, State, Target, Terms, call_at_once,
 };
 use crate::reactor::{Anchor, Reactor, context, wait};
+use crate::session::MAX_DEPTH;
+pub(crate) use crate::task::Finish;
+use crate::task::{Running, Scope};
 
 /// The depths through which a chain of calls goes round, if none of them waits for the next.
 const LOOSE_DEPTHS: u8 = 64;
 
-/// Turns what the reactor yields into what the caller wants. It runs outside the lock.
-pub(crate) type Finish<T, E> = fn(Outcome, &Reactor) -> Result<T, E>;
+type Task<T, E> = Box<dyn Running<T, E>>;
 
 /// What an operation does once it is started.
-pub(crate) enum Work {
+pub(crate) enum Work<T = (), E = Error> {
     Call(Outgoing),
+    /// Several steps, which this starts.
+    Task(Box<dyn FnOnce(Scope) -> Task<T, E> + Send + Sync>),
     Atomic(Box<(Result<Target>, Access)>),
     Reclaim(Exposure),
     /// With who will hold the buffer, if that is no call.
@@ -60,7 +64,7 @@ impl Drop for Exposure {
 #[must_use = "an operation does nothing until .await, .wait() or .start()"]
 pub struct Operation<T, E = Error> {
     anchor: Arc<Anchor>,
-    work: Work,
+    work: Work<T, E>,
     terms: Terms,
     finish: Finish<T, E>,
 }
@@ -74,6 +78,8 @@ pub struct Pending<T, E = Error> {
     anchor: Arc<Anchor>,
     /// This type's own drop takes it, which is less code wherever a result has been taken.
     started: ManuallyDrop<Started>,
+    /// What stands for `started`, if there are several steps.
+    task: Option<Task<T, E>>,
     finish: Finish<T, E>,
 }
 
@@ -86,13 +92,30 @@ pub(crate) fn detached(terms: Terms) -> Terms {
 impl<T, E> Operation<T, E> {
     /// The operation that does `work`, as part of the call that this thread is serving, if any.
     #[inline]
-    pub(crate) fn new(anchor: &Arc<Anchor>, work: Work, finish: Finish<T, E>) -> Self {
+    pub(crate) fn new(anchor: &Arc<Anchor>, work: Work<T, E>, finish: Finish<T, E>) -> Self {
         Self { anchor: anchor.clone(), work, terms: context::terms(context::parent()), finish }
     }
 
     /// Makes it a part of `parent`, or of no call.
     pub(crate) fn adopt(self, parent: Option<Parent>) -> Self {
         Self { terms: Terms { timeout: self.terms.timeout, ..context::terms(parent) }, ..self }
+    }
+
+    /// Makes it a step of the task that has `scope`.
+    pub(crate) fn within(self, scope: &Scope) -> Self {
+        Self { terms: scope.terms(), ..self }
+    }
+
+    /// Has it last as long as it takes, unless it inherits a deadline or is given one.
+    pub(crate) fn open_ended(self) -> Self {
+        Self { terms: Terms { timeout: Some(u64::MAX), ..self.terms }, ..self }
+    }
+
+    /// For a call of the library's own, whose handler waits for no other and which any handler may be
+    /// waiting for. It is part of no call, and so deep that it always has a reserve.
+    pub(crate) fn urgent(self) -> Self {
+        let terms = Terms { timeout: Some(u64::MAX), parent: None, loose_depth: MAX_DEPTH - 1 };
+        Self { terms, ..self }
     }
 }
 
@@ -120,9 +143,19 @@ impl<T, E: From<Error>> Operation<T, E> {
                 std::mem::forget(self.work);
                 id.map_or(Started::Over, Started::Posted)
             }
+            Work::Task(_) => return self.start_task(),
             _ => post(&self.anchor, &self.terms, self.work),
         };
         Pending::new(self.anchor, started, self.finish)
+    }
+
+    #[inline(never)]
+    fn start_task(self) -> Pending<T, E> {
+        let mut pending = Pending::new(self.anchor.clone(), Started::Over, self.finish);
+        if let (Work::Task(start), Ok(())) = (self.work, self.anchor.check_process()) {
+            pending.task = Some(start(Scope::new(self.anchor, self.terms)));
+        }
+        pending
     }
 
     /// Starts it, and blocks this thread until it ends, driving the engine meanwhile.
@@ -152,7 +185,7 @@ fn post_any_call(state: &mut State, terms: &Terms, call: &mut Outgoing) -> Opera
 }
 
 #[inline(never)]
-fn post(reactor: &Reactor, terms: &Terms, work: Work) -> Started {
+fn post<T, E>(reactor: &Reactor, terms: &Terms, work: Work<T, E>) -> Started {
     let started = match work {
         Work::Buffer(stock, need, holder) => {
             let eager = context::may_be_eager();
@@ -165,7 +198,7 @@ fn post(reactor: &Reactor, terms: &Terms, work: Work) -> Started {
 
 /// What must be dropped outside the lock stays in `work`.
 #[inline(never)]
-fn post_other(reactor: &Reactor, terms: &Terms, work: Work) -> Result<OperationId> {
+fn post_other<T, E>(reactor: &Reactor, terms: &Terms, work: Work<T, E>) -> Result<OperationId> {
     let terms = if let Work::Reclaim(_) = work { &detached(*terms) } else { terms };
     reactor.with_state(|state| {
         let post = Post::new(state, terms);
@@ -176,7 +209,9 @@ fn post_other(reactor: &Reactor, terms: &Terms, work: Work) -> Result<OperationI
             Work::UntilClosed => post.until_closed(),
             Work::Atomic(atomic) => post.access(atomic.0.clone(), atomic.1.clone(), None),
             Work::Failed(error) => post.finished(Err(error.clone())),
-            Work::Call(_) | Work::Buffer(..) => unreachable!("these are posted apart"),
+            Work::Call(_) | Work::Buffer(..) | Work::Task(_) => {
+                unreachable!("these are posted apart")
+            }
         }
     })
 }
@@ -194,7 +229,29 @@ impl<T, E: From<Error>> IntoFuture for Operation<T, E> {
 impl<T, E> Pending<T, E> {
     #[inline]
     pub(crate) fn new(anchor: Arc<Anchor>, started: Started, finish: Finish<T, E>) -> Self {
-        Self { anchor, started: ManuallyDrop::new(started), finish }
+        Self { anchor, started: ManuallyDrop::new(started), task: None, finish }
+    }
+
+    #[inline(never)]
+    fn poll_task(&mut self, context: &mut Context<'_>) -> Poll<Result<T, E>> {
+        let Self { anchor, started, task, finish } = self;
+        let poll = match task.as_ref().filter(|_| anchor.check_process().is_ok()) {
+            Some(task) => task.poll(context.waker(), *finish, anchor),
+            None => Poll::Ready(finish(take_ready(started, anchor), anchor)),
+        };
+        if poll.is_ready() {
+            *task = None;
+        } else if context::role().driving != Some(anchor.number) {
+            let _ = anchor.lock().map(|mut locked| locked.driver.summon());
+        }
+        poll
+    }
+
+    #[inline(never)]
+    fn wait_for_task(mut self) -> Result<T, E> {
+        let (anchor, finish) = (self.anchor.clone(), self.finish);
+        wait::block_on(anchor.driven(), pin!(poll_fn(|context| self.poll_task(context))))
+            .unwrap_or_else(|error| finish(Outcome::Failed(error.mark_as_run()), &anchor))
     }
 }
 
@@ -232,6 +289,7 @@ impl<T, E: From<Error>> Pending<T, E> {
                 self.started = ManuallyDrop::new(Started::Over);
                 wait::for_result(&self.anchor, id)
             }
+            _ if self.task.is_some() => return self.wait_for_task(),
             _ => wait_otherwise(&mut self.started, &self.anchor),
         };
         (self.finish)(outcome, &self.anchor)
@@ -240,7 +298,10 @@ impl<T, E: From<Error>> Pending<T, E> {
     /// Whether the result is there, so that waiting would not block. This makes no progress.
     #[inline]
     pub fn is_finished(&self) -> bool {
-        let Started::Posted(id) = *self.started else { return true };
+        let Started::Posted(id) = *self.started else {
+            let task = self.task.as_ref().filter(|_| self.anchor.check_process().is_ok());
+            return task.is_none_or(|task| task.is_finished());
+        };
         self.anchor.peek().ok().is_none_or(|mut guard| guard.state.operations().is_delivered(id))
     }
 }
@@ -252,8 +313,11 @@ impl<T, E: From<Error>> Future for Pending<T, E> {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T, E>> {
-        let Self { anchor, started, finish } = &mut *self;
+        let Self { anchor, started, task, finish } = &mut *self;
         let Started::Posted(id) = **started else {
+            if task.is_some() {
+                return self.poll_task(context);
+            }
             return Poll::Ready(finish(take_ready(started, anchor), anchor));
         };
         wait::poll_result(&self.anchor, id, context.waker()).map(|outcome| {

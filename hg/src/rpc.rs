@@ -22,6 +22,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 pub struct Rpc<A, R, E = Error> {
     name: &'static str,
     header: Header,
+    idempotent: bool,
     types: PhantomData<Types<A, R, E>>,
 }
 
@@ -55,8 +56,12 @@ pub(crate) const APPLICATION_ERROR: u8 = 1;
 impl<A, R, E> Rpc<A, R, E> {
     /// The RPC of this name, at version 1, in service 0.
     pub const fn new(name: &'static str) -> Self {
-        let header = Header { id: U64::new(fnv1a(name)), service: U16::ZERO, version: U16::new(1) };
-        Self { name, header, types: PhantomData }
+        let header = Header {
+            id: U64::new(fnv1a(name.as_bytes())),
+            service: U16::ZERO,
+            version: U16::new(1),
+        };
+        Self { name, header, idempotent: false, types: PhantomData }
     }
 
     /// The same RPC at another version. A server answers only the versions that it has registered,
@@ -75,6 +80,14 @@ impl<A, R, E> Rpc<A, R, E> {
         self
     }
 
+    /// The same RPC, declared harmless to run twice. A [retrying](crate::Peer::retrying) peer then
+    /// repeats a call of it even if that may have run. Only the caller needs to know.
+    #[must_use]
+    pub const fn idempotent(mut self) -> Self {
+        self.idempotent = true;
+        self
+    }
+
     /// Its name.
     pub const fn name(&self) -> &'static str {
         self.name
@@ -88,10 +101,36 @@ impl<A, R, E> Rpc<A, R, E> {
     pub(crate) const fn header(&self) -> Header {
         self.header
     }
+
+    pub(crate) const fn is_idempotent(&self) -> bool {
+        self.idempotent
+    }
+
+    /// The same RPC with other types.
+    pub(crate) const fn cast<B, S, F>(self) -> Rpc<B, S, F> {
+        Rpc {
+            name: self.name,
+            header: self.header,
+            idempotent: self.idempotent,
+            types: PhantomData,
+        }
+    }
+
+    /// The same RPC, never to be repeated once it may have run.
+    pub(crate) const fn at_most_once(mut self) -> Self {
+        self.idempotent = false;
+        self
+    }
+
+    /// The same RPC, under another name in the caller's errors.
+    pub(crate) const fn shown_as(mut self, name: &'static str) -> Self {
+        self.name = name;
+        self
+    }
 }
 
-const fn fnv1a(name: &str) -> u64 {
-    let (mut hash, mut rest) = (0xcbf2_9ce4_8422_2325_u64, name.as_bytes());
+pub(crate) const fn fnv1a(bytes: &[u8]) -> u64 {
+    let (mut hash, mut rest) = (0xcbf2_9ce4_8422_2325_u64, bytes);
     while let [byte, tail @ ..] = rest {
         (hash, rest) = ((hash ^ *byte as u64).wrapping_mul(0x100_0000_01b3), tail);
     }

@@ -29,6 +29,9 @@ pages! {
     cluster "docs/cluster.md"
     configuration "docs/configuration.md"
     cores "docs/cores.md"
+    groups "docs/groups.md"
     guide "docs/guide.md"
+    restarts "docs/restarts.md"
     simulation "docs/simulation.md"
+    streams "docs/streams.md"
 }

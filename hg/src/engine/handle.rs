@@ -1,24 +1,28 @@
 //! The methods of an engine.
 
+use std::any::Any;
 use std::fmt;
 use std::future::{Future, IntoFuture};
 use std::os::fd::OwnedFd;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use petasos_bulk::memory::{Borrowed, Readable, Word, Writable};
 use petasos_bulk::{RemoteRead, RemoteWrite};
-use petasos_na::{Addr, Result, ToAddr};
+use petasos_na::{Addr, Error, ErrorKind, Result, ToAddr};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::domain::Seat;
+use super::offload::offload;
 use super::registry::{Entry, Handler, Registry};
-use super::{Call, Peer, PeerEvent, Responder, Stats, handlers, signals};
+use super::{Call, HandlerTask, Peer, PeerEvent, Responder, Source, Stats, handlers, signals};
 use crate::memory::{ExposedAtomics, ExposedRead, ExposedWrite, Pool, with_exposed};
 use crate::operation::{Operation, Work, nothing};
-use crate::reactor::wait;
+use crate::reactor::{Anchor, wait};
 use crate::rpc::Rpc;
+use crate::{addr_file, steps};
 
 /// A reference to an [`Engine`](crate::Engine) that does not keep it running. Clone it into handlers
 /// and threads.
@@ -37,12 +41,46 @@ impl EngineHandle {
     /// This may block to look up a host name or to open a fabric. The engine's own address is
     /// reached without the network.
     pub fn peer(&self, addr: impl ToAddr) -> Result<Peer> {
-        Peer::dial(&self.0.anchors, Some(addr.to_addr()?))
+        Ok(Peer::dial(&self.0.anchors, Some(addr.to_addr()?))?.of(self))
+    }
+
+    /// The peer whose address is in the [file](crate::addr_file) at `path`, which need not exist yet.
+    ///
+    /// A call reads the file whenever no link is up, so it finds a server that has restarted at another
+    /// address. A worker does the reading, and nothing here blocks.
+    pub fn peer_from_file(&self, path: impl AsRef<Path>) -> Result<Peer> {
+        Peer::locating(self, Source::file(path.as_ref())?)
+    }
+
+    /// Waits for the file at `path` to hold an address, as [`addr_file::read`] does, but on the
+    /// engine's clock and without blocking.
+    pub fn read_addr_file(&self, path: impl AsRef<Path>) -> Operation<Addr> {
+        let (engine, path) = (self.clone(), path.as_ref().to_owned());
+        steps::operation(self.anchor(), async move |scope| {
+            let (timeout, mut pause) = (scope.remaining(), Duration::from_millis(1));
+            let mut missing = "it is not read";
+            let read = async {
+                loop {
+                    let path = path.clone();
+                    match offload(&engine, &scope, move || addr_file::look(&path)).await?? {
+                        Ok(addr) => return Ok(addr),
+                        Err(reason) => missing = reason,
+                    }
+                    steps::sleep(&scope, pause).await?;
+                    pause = (2 * pause).min(addr_file::LONGEST_PAUSE);
+                }
+            };
+            let result = read.await.map_err(|error: Error| match error.kind() {
+                ErrorKind::TimedOut => addr_file::overdue(&path, missing, timeout),
+                _ => error,
+            });
+            || result
+        })
     }
 
     /// This engine as its own peer, whether or not it listens.
     pub fn local_peer(&self) -> Result<Peer> {
-        Peer::dial(&self.0.anchors, None)
+        Ok(Peer::dial(&self.0.anchors, None)?.of(self))
     }
 
     /// Has `observer` told of each link that comes up or ends from now on. It runs in the progress
@@ -51,7 +89,13 @@ impl EngineHandle {
         &self,
         observer: impl Fn(PeerEvent) + Send + Sync + 'static,
     ) -> Result<()> {
-        let observer = Arc::new(observer);
+        let engine = self.clone();
+        let observer = Arc::new(move |event| match event {
+            PeerEvent::Connected { peer, info } => {
+                observer(PeerEvent::Connected { peer: peer.of(&engine), info })
+            }
+            other => observer(other),
+        });
         self.0.attached(|attached| {
             attached.observers.push(observer.clone());
             Ok(())
@@ -112,6 +156,29 @@ impl EngineHandle {
     /// second one end the grace period. Once the engine has closed, they end the process again.
     pub fn shutdown_on_signals(&self, grace: Duration) -> Result<()> {
         signals::watch(&self.0.domain, grace)
+    }
+
+    /// The core for what this thread starts.
+    pub(crate) fn anchor(&self) -> &Arc<Anchor> {
+        self.0.anchors.local()
+    }
+
+    /// Runs the program's `task` where its async handlers run.
+    pub(crate) fn spawn_handler(&self, task: HandlerTask) {
+        match &self.0.spawner {
+            Some(spawn) => spawn(task),
+            None => self.anchor().spawn(task),
+        }
+    }
+
+    /// The engine's one `T`, for as long as something else keeps that. Only streams have one.
+    pub(crate) fn extension<T: Any + Default + Send + Sync>(&self) -> Result<Arc<T>> {
+        let mut guard = self.0.anchors[0].peek()?;
+        let slot = &mut guard.state.links().extension;
+        let known = slot.as_ref().and_then(|it| it.upgrade()?.downcast().ok());
+        let extension: Arc<T> = known.unwrap_or_default();
+        *slot = Some(Arc::downgrade(&extension) as _);
+        Ok(extension)
     }
 
     pub(super) fn wait_until(&self, work: Work) -> Operation<()> {

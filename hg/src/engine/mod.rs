@@ -8,15 +8,18 @@ mod domain;
 mod handle;
 mod handlers;
 mod lending;
+mod locator;
+mod offload;
 mod peer;
 mod registry;
+mod retry;
 mod run;
 mod signals;
 mod sim;
 mod stats;
 
 use std::ops::{Deref, Range};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use petasos_na::Result;
@@ -25,17 +28,13 @@ pub use self::answer::Responder;
 pub use self::builder::{Builder, HandlerTask};
 pub use self::call::Call;
 pub use self::handle::EngineHandle;
+pub(crate) use self::locator::Source;
 pub use self::peer::{Peer, PeerEvent};
 pub use self::sim::Sim;
 pub use self::stats::{RpcStats, Stats};
 use crate::reactor::state::Shutdown;
 use crate::reactor::{Anchor, Background};
-
-/// Nothing that these mutexes guard is left half-changed by a panic.
-#[inline]
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use crate::task::lock;
 
 /// It makes calls, serves them, or both, on one core or on [several](Builder::cores).
 ///

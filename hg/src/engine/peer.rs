@@ -1,6 +1,7 @@
 //! Another engine, and calls to it.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use petasos_bulk::Offers;
 use petasos_na::provider::{ErrorExt, Role};
@@ -9,14 +10,17 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use zerocopy::IntoBytes;
 
-use crate::codec;
+use super::locator::{Locator, Source};
+use super::{EngineHandle, retry};
+use crate::bytes::Bytes;
 use crate::error::CallError;
 use crate::memory::Route;
-use crate::operation::{Operation, Work, failure, nothing};
+use crate::operation::{Finish, Operation, Work, failure, nothing};
 use crate::reactor::state::{Outcome, Outgoing, Reply, Target};
 use crate::reactor::{Anchor, Anchors, Reactor, context};
 use crate::rpc::{APPLICATION_ERROR, OK, Rpc};
 use crate::session::PeerInfo;
+use crate::{codec, steps};
 
 /// Another engine. It is cheap to clone, and all clones share one link for each core that uses them.
 ///
@@ -28,6 +32,11 @@ pub struct Peer {
     target: Target,
     /// If it has an address, and this engine has several cores.
     ways: Option<Arc<Ways>>,
+    /// If its address has to be found. The fields above then lead to this engine itself.
+    pub(super) locator: Option<Arc<Locator>>,
+    pub(super) retries: bool,
+    /// Each peer that a program gets has it.
+    pub(crate) engine: Option<EngineHandle>,
 }
 
 type Way = (Arc<Anchor>, Target);
@@ -74,7 +83,48 @@ pub enum PeerEvent {
 
 impl Peer {
     pub(super) fn new((anchor, target): (Arc<Anchor>, Target)) -> Self {
-        Self { anchor, target, ways: None }
+        Self { anchor, target, ways: None, locator: None, retries: false, engine: None }
+    }
+
+    pub(super) fn of(self, engine: &EngineHandle) -> Self {
+        Self { engine: Some(engine.clone()), ..self }
+    }
+
+    /// The peer at the address that `source` gives, once a call needs that.
+    pub(crate) fn locating(engine: &EngineHandle, source: Source) -> Result<Self> {
+        Ok(Self { locator: Some(Arc::new(Locator::new(source))), ..engine.local_peer()? })
+    }
+
+    /// Makes each core's way now, so that none has to look a name up later.
+    pub(super) fn on_every_core(self) -> Self {
+        if let Some(ways) = &self.ways {
+            let missing = (0..ways.made.len()).filter(|core| ways.made[*core].get().is_none());
+            missing.for_each(|core| _ = self.make_way(ways, core));
+        }
+        self
+    }
+
+    /// The same peer, whose calls wait for their server, and try again until their deadline.
+    ///
+    /// A call is repeated only if it did not run, or its RPC is [idempotent](Rpc::idempotent); and only
+    /// after a failure that may pass, such as a lost link. The pauses grow from 10 ms to 1 s, with
+    /// jitter. One-way calls and transfers are not repeated.
+    ///
+    /// ```
+    /// # use petasos::{Rpc, Sim};
+    /// const GET: Rpc<(), u32> = Rpc::new("example.get");
+    /// # let sim = Sim::new(1);
+    /// # let client = sim.engine().build()?;
+    /// let reply = client.peer("sim://late")?.retrying().call(GET, &()).start();
+    /// sim.sleep(std::time::Duration::from_secs(5))?;
+    /// let server = sim.engine().listen("sim://late");
+    /// let _server = server.build_with(|engine| engine.register(GET, async |_, ()| Ok(7)))?;
+    /// assert_eq!(reply.wait()?, 7);
+    /// # Ok::<(), petasos::Error>(())
+    /// ```
+    #[must_use]
+    pub fn retrying(&self) -> Self {
+        Self { retries: true, ..self.clone() }
     }
 
     /// The peer at `addr`, or else this engine itself.
@@ -114,7 +164,11 @@ impl Peer {
         E: DeserializeOwned,
     {
         let (anchor, target) = self.way();
-        Operation::new(anchor, Self::request(target, rpc, args, false), decode_reply)
+        let work = Self::request(target, rpc, args, false);
+        if self.is_indirect() {
+            return self.indirectly(work, rpc.is_idempotent(), decode_reply);
+        }
+        Operation::new(anchor, work, decode_reply)
     }
 
     /// Calls `rpc` one way: the operation ends once the request has left, and nothing tells whether
@@ -125,23 +179,105 @@ impl Peer {
     /// logged, and counted in [`one_way_calls_lost`](crate::Counters::one_way_calls_lost).
     pub fn notify<A: Serialize, R, E>(&self, rpc: Rpc<A, R, E>, args: &A) -> Operation<()> {
         let (anchor, target) = self.way();
-        Operation::new(anchor, Self::request(target, rpc, args, true), nothing)
+        let work = Self::request(target, rpc, args, true);
+        if self.locator.is_some() {
+            return self.indirectly(work, false, nothing);
+        }
+        Operation::new(anchor, work, nothing)
+    }
+
+    /// Makes a call from the bytes of a whole request, and yields those of its reply.
+    pub(crate) fn forward(&self, name: &'static str, request: &[u8]) -> Operation<Bytes> {
+        let (mut payload, (target, offers)) =
+            (Payload::default(), (self.target, Offers::default()));
+        let work = match payload.append(request) {
+            Ok(()) => Work::Call(Outgoing { target, name, one_way: false, payload, offers }),
+            Err(error) => Work::Failed(unencodable(name, error)),
+        };
+        self.indirectly(work, false, |outcome, _| match outcome {
+            Outcome::Reply(reply) => Ok(reply.bytes[..].into()),
+            other => Err(failure(other)),
+        })
+    }
+
+    #[inline]
+    fn is_indirect(&self) -> bool {
+        self.retries | self.locator.is_some()
+    }
+
+    /// The operation for a call that may have to find its server, or to try again.
+    #[inline(never)]
+    fn indirectly<T, E: From<Error>>(
+        &self,
+        work: Work<T, E>,
+        idempotent: bool,
+        finish: Finish<T, E>,
+    ) -> Operation<T, E> {
+        let Work::Call(call) = work else { return Operation::new(self.way().0, work, finish) };
+        let one_way = call.one_way;
+        if (one_way || !self.retries) && self.anchor.check_process().is_ok() {
+            match self.locator.as_ref().map(|locator| locator.at_hand()) {
+                None => return self.once(call, finish),
+                Some(Some(found)) => return found.once(call, finish),
+                Some(None) => {}
+            }
+        }
+        let peer = self.clone();
+        let pursue = move |scope| retry::pursue(peer, call, idempotent, scope);
+        let operation = steps::operation_with(self.way().0, finish, one_way, pursue);
+        if one_way { operation.detach() } else { operation }
+    }
+
+    /// Sends `call` this thread's way, whatever its target was.
+    pub(super) fn once<T, E>(&self, call: Outgoing, finish: Finish<T, E>) -> Operation<T, E> {
+        let (anchor, target) = self.way();
+        Operation::new(anchor, Work::Call(Outgoing { target, ..call }), finish)
+    }
+
+    pub(super) fn can_reconnect(&self) -> bool {
+        matches!(self.target, Target::Dial(_))
+    }
+
+    /// How long to wait before the next attempt, which is at most `pause` unless others wait too.
+    pub(super) fn back_off(&self, pause: Duration) -> Duration {
+        let found = self.found();
+        let (anchor, target) = found.as_ref().unwrap_or(self).way();
+        anchor.peek().map_or(pause, |mut it| it.state.links().back_off(target, pause, anchor.now()))
+    }
+
+    /// Fails the calls that wait for a link to an address which is out of date.
+    pub(super) fn stop_connecting(&self) {
+        for (anchor, target) in self.all_ways() {
+            let _ = anchor.lock().map(|mut locked| locked.state.links().stop_connecting(target));
+        }
+    }
+
+    /// The peer at the address that was last found, if it has to be found.
+    fn found(&self) -> Option<Self> {
+        self.locator.as_ref().filter(|_| self.anchor.check_process().is_ok())?.last()
+    }
+
+    fn all_ways(&self) -> impl Iterator<Item = (&Arc<Anchor>, Target)> {
+        let others = self.ways.iter().flat_map(|ways| &ways.made).filter_map(OnceLock::get);
+        [self.way()].into_iter().chain(others.map(|(anchor, to)| (anchor, *to)))
     }
 
     /// Who is at the other end, if a link is up now.
     pub fn info(&self) -> Option<Arc<PeerInfo>> {
-        let others = self.ways.iter().flat_map(|ways| &ways.made).filter_map(OnceLock::get);
-        let mut all = [self.way()].into_iter().chain(others.map(|(anchor, to)| (anchor, *to)));
+        if self.locator.is_some() {
+            return self.found()?.info();
+        }
+        let mut all = self.all_ways();
         all.find_map(|(anchor, target)| anchor.peek().ok()?.state.links().peer(target).cloned())
     }
 
     #[inline]
-    fn request<A: Serialize, R, E>(
+    fn request<A: Serialize, R, E, T, F>(
         target: Target,
         rpc: Rpc<A, R, E>,
         args: &A,
         one_way: bool,
-    ) -> Work {
+    ) -> Work<T, F> {
         let (name, mut payload) = (rpc.name(), Payload::from_slice(rpc.header().as_bytes()));
         match Offers::collect(|| codec::encode(args, &mut payload)) {
             (Ok(()), offers) => Work::Call(Outgoing { target, name, one_way, payload, offers }),
@@ -150,7 +286,8 @@ impl Peer {
     }
 
     fn route(&self) -> Route {
-        let (anchor, target) = self.way();
+        let found = self.found();
+        let (anchor, target) = found.as_ref().unwrap_or(self).way();
         Route { anchor: anchor.clone(), target, incarnation: None, parent: context::parent() }
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod blocks;
 pub mod load;
+pub mod member;
 pub mod orders;
 pub mod service;
 mod usage;

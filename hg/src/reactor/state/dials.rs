@@ -30,6 +30,8 @@ struct Dial {
     users: usize,
     /// For the current link: why each candidate before the one in use failed.
     failures: Vec<Error>,
+    /// When the calls that wait for it try again.
+    next_attempt: Time,
 }
 
 /// A dial lasts while it has a user or a link, and its id is only used for that long.
@@ -51,8 +53,14 @@ impl Dials {
 
     pub fn add(&mut self, addr: &Addr, candidates: Vec<Candidate>) -> DialId {
         self.reuse(addr).unwrap_or_else(|| {
-            let dial =
-                Dial { addr: addr.clone(), candidates, link: None, users: 1, failures: Vec::new() };
+            let dial = Dial {
+                addr: addr.clone(),
+                candidates,
+                link: None,
+                users: 1,
+                failures: Vec::new(),
+                next_attempt: Time::ZERO,
+            };
             let id = self.table.insert(dial);
             self.by_addr.insert(addr.to_string(), id);
             id
@@ -71,6 +79,15 @@ impl Dials {
     pub(super) fn name(&self, id: DialId) -> String {
         let addr = &self.table.get(id).expect(KEPT).addr;
         if addr.is_empty() { "this engine".into() } else { addr.to_string() }
+    }
+
+    /// When a call that would try again at `wish` does: with those that already wait, if any do.
+    pub(super) fn next_attempt(&mut self, id: DialId, wish: Time, now: Time) -> Time {
+        let next = &mut self.dial(id).next_attempt;
+        if *next <= now {
+            *next = wish;
+        }
+        *next
     }
 
     pub(super) fn is_unused(&self, id: DialId) -> bool {

@@ -42,6 +42,8 @@ pub(super) struct Link {
     pub peer: Option<Arc<PeerInfo>>,
     /// Set once, when the link fails. It then only waits to be hung up.
     pub failure: Option<Error>,
+    /// Whether its address is out of date, so that no other way there is tried.
+    pub outdated: bool,
     /// Whether it is in each of the agenda's lists.
     pub dirty: bool,
     pub ticking: bool,
@@ -62,6 +64,7 @@ impl Link {
             info,
             peer,
             failure,
+            outdated: false,
             dirty: false,
             ticking: false,
             strikes: 0,

@@ -1,6 +1,8 @@
 //! A reactor's links: how they come up, send, are watched, and go down.
 
-use std::sync::Arc;
+use std::any::Any;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use petasos_bulk::LinkId;
 use petasos_bulk::protocol::{Path, Resources, Transfers};
@@ -41,6 +43,8 @@ pub(crate) struct Links {
     pub(super) changes: Vec<PeerChange>,
     pub dials: Dials,
     pub identity: Identity,
+    /// On the first core, what the engine knows of the streams on its links.
+    pub extension: Option<Weak<dyn Any + Send + Sync>>,
     /// A keyed stream of unguessable bytes, which a simulation can replay.
     random: blake3::OutputReader,
     /// The number of links at which idle ones are next probed.
@@ -63,13 +67,14 @@ impl Links {
             changes: Vec::new(),
             dials: Dials::default(),
             identity: Identity::new(u64::from_le_bytes(incarnation), secret),
+            extension: None,
             random,
             crowd: MIN_CROWD,
             census: core.census(),
         }
     }
 
-    pub(super) fn random_bytes(&mut self) -> [u8; 16] {
+    pub fn random_bytes(&mut self) -> [u8; 16] {
         let mut bytes = [0; 16];
         self.random.fill(&mut bytes);
         bytes
@@ -142,6 +147,27 @@ impl Links {
         // It makes the provider count as active, and be flushed.
         endpoints.outlet(link.connection, now);
         Ok(())
+    }
+
+    /// How long a call to `target` waits before it tries again: from half of `pause` to all of it. The
+    /// calls to one address try together, so that many of them connect no more often than one.
+    pub fn back_off(&mut self, target: Target, pause: Duration, now: Time) -> Duration {
+        let [high, low, ..] = self.random_bytes();
+        let wish = now + (pause - pause * u32::from(u16::from_be_bytes([high, low])) / (1 << 17));
+        match target {
+            Target::Dial(dial) => self.dials.next_attempt(dial, wish, now) - now,
+            Target::Link(_) => wish - now,
+        }
+    }
+
+    /// Gives up the link to `target`, unless it has come up.
+    pub fn stop_connecting(&mut self, target: Target) {
+        let link = self.current(target).and_then(|id| self.table.get_mut(id));
+        if let Some(link) = link.filter(|link| link.peer.is_none()) {
+            link.outdated = true;
+            let text = "it did not answer, and its address file now names another address";
+            link.fail(Error::new(ErrorKind::Unreachable, text), &mut self.agenda);
+        }
     }
 
     /// Counts one user of a dial less. Its link outlives the last until it has been idle for a while.
@@ -319,7 +345,7 @@ impl Links {
             endpoint.provider.close(conn);
             endpoint.facts.bind(conn, None);
         }
-        if retry && link.peer.is_none() && link.dial.is_some() {
+        if retry && !link.outdated && link.peer.is_none() && link.dial.is_some() {
             cause = self.connect(id, Some(cause), endpoints, cx.now).err()?;
         }
         log!(debug, peer = self.name(id), %cause, "link down");

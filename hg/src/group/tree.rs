@@ -1,0 +1,169 @@
+//! Passing a broadcast down to a range of ranks, and gathering its answers.
+//!
+//! A range is cut into branches. The first member of each, its *head*, answers for all of it. If a head
+//! fails, whoever asked it takes over the rest of its branch.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use petasos_na::provider::{ErrorExt, Time};
+use petasos_na::{Error, ErrorKind, Result};
+use serde::{Deserialize, Serialize};
+
+use super::view::{View, is_there};
+use crate::bytes::Bytes;
+use crate::engine::Peer;
+use crate::rpc::Rpc;
+use crate::steps::sleep;
+use crate::task::{Boxed, Scope, join, race};
+
+const BRANCHES: u32 = 4;
+/// A head is pinged after this part of the time that is left, and has as long to answer.
+const PATIENCE: u32 = 8;
+
+/// A member's refusal is no handler's error, which would count as having run.
+pub(super) const BROADCAST: Rpc<Request, Result<Answer>> = Rpc::new("petasos.group.broadcast");
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Request {
+    /// Its root, and its number there.
+    pub name: (u128, u64),
+    pub size: u32,
+    pub ranks: Range<u32>,
+    /// The nanoseconds from the start of the broadcast to the deadline of this request.
+    pub span: u64,
+    /// Whether these members may have had it already, through a head that then failed.
+    pub again: bool,
+    pub retries: bool,
+    pub idempotent: bool,
+    /// What each member's handler is called with.
+    pub call: Bytes,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Answer {
+    pub value: Option<Bytes>,
+    /// Each with its handler's error, or with why there is none.
+    pub failures: Vec<(u32, Result<Bytes>)>,
+}
+
+impl Answer {
+    pub fn failure(rank: u32, failure: Result<Bytes>) -> Self {
+        Self { value: None, failures: vec![(rank, failure)] }
+    }
+}
+
+/// A broadcast without its types.
+pub(super) trait Reducer: Send + Sync {
+    fn rpc(&self) -> Rpc<(), ()>;
+    fn reduce(&self, replies: &[Bytes]) -> Result<Option<Bytes>>;
+}
+
+/// One engine's part in one broadcast.
+pub(super) struct Node<'a> {
+    pub view: &'a View,
+    pub reducer: &'a dyn Reducer,
+    pub request: &'a Request,
+    pub scope: Scope,
+    /// When the broadcast began, by this engine's clock.
+    pub began: Time,
+}
+
+pub(super) async fn from_root(
+    view: &View,
+    reducer: &dyn Reducer,
+    call: Bytes,
+    scope: Scope,
+) -> Result<Answer> {
+    let (name, size, retries) = (view.next_broadcast(), view.size(), view.retries);
+    let (ranks, idempotent) = (0..size, reducer.rpc().is_idempotent());
+    let request = Request { name, size, ranks, span: 0, again: false, retries, idempotent, call };
+    let node = Node { view, reducer, request: &request, began: scope.anchor.now(), scope };
+    node.merge(node.spread(0..size, false).await)
+}
+
+impl Node<'_> {
+    /// The answers of `ranks`, in order.
+    pub fn spread(&self, ranks: Range<u32>, again: bool) -> Boxed<'_, Vec<Answer>> {
+        let step = (ranks.len() as u32).div_ceil(BRANCHES).max(1);
+        let branch =
+            |head: u32| Box::pin(self.branch(head..ranks.end.min(head + step), again)) as _;
+        let branches = ranks.clone().step_by(step as usize).map(branch).collect();
+        Box::pin(async { join(branches).await.into_iter().flatten().collect() })
+    }
+
+    pub fn merge(&self, answers: Vec<Answer>) -> Result<Answer> {
+        let (mut replies, mut failures) = (Vec::new(), Vec::new());
+        for answer in answers {
+            replies.extend(answer.value);
+            failures.extend(answer.failures);
+        }
+        Ok(Answer { value: self.reducer.reduce(&replies)?, failures })
+    }
+
+    async fn branch(&self, ranks: Range<u32>, again: bool) -> Vec<Answer> {
+        let (head, rest) = (ranks.start, ranks.start + 1..ranks.end);
+        let first = async {
+            let peer = self.view.peer(head)?;
+            race(self.ask(&peer, ranks, again), self.until_silent(&peer)).await
+        };
+        let error = match first.await {
+            Ok(answer) => return vec![answer],
+            Err(error) => error,
+        };
+        let again = again || error.may_have_run();
+        let own = async move {
+            let answer = match self.request.retries && (self.request.idempotent || !again) {
+                true => {
+                    async {
+                        self.ask(&self.view.peer(head)?.retrying(), head..head + 1, again).await
+                    }
+                    .await
+                }
+                false => Err(error),
+            };
+            let fate = |error: Error| if again { error.mark_as_run() } else { error };
+            vec![answer.unwrap_or_else(|error| Answer::failure(head, Err(fate(error))))]
+        };
+        join(vec![Box::pin(own), self.spread(rest, again)]).await.into_iter().flatten().collect()
+    }
+
+    async fn ask(&self, head: &Peer, ranks: Range<u32>, again: bool) -> Result<Answer> {
+        let span = (self.scope.anchor.now() + self.scope.remaining()).nanos_since(self.began);
+        let request = Request { ranks: ranks.clone(), span, again, ..self.request.clone() };
+        let rpc = BROADCAST.service(self.view.id).shown_as(self.reducer.rpc().name());
+        let rpc = if request.idempotent { rpc.idempotent() } else { rpc };
+        let call = head.call(rpc, &request).within(&self.scope);
+        drop(request);
+        let answer = call.await.map_err(|error| match Error::from(error) {
+            error if error.kind() == ErrorKind::UnknownRpc => {
+                error.context("the member has not joined this group, or its release has no groups")
+            }
+            error => error,
+        })??;
+        let named = || answer.failures.iter().map(|(rank, _)| rank);
+        if !named().all(|rank| ranks.contains(rank)) || !named().is_sorted_by(|a, b| a < b) {
+            let text = "protocol error: a member answered for ranks that are not its own";
+            return Err(Error::new(ErrorKind::Protocol, text).with_fate(true));
+        }
+        Ok(answer)
+    }
+
+    /// Fails once `head` answers no ping. A dead host says nothing, and its branch needs time too.
+    async fn until_silent(&self, head: &Peer) -> Result<Answer> {
+        let patience = (self.scope.remaining() / PATIENCE).max(Duration::from_millis(1));
+        while sleep(&self.scope, patience).await.is_ok() {
+            let ping = self.view.ping(head).urgent().timeout(patience);
+            if is_there(ping.await).is_err_and(|error| error.kind() == ErrorKind::TimedOut) {
+                let name = self.reducer.rpc().name();
+                let text = format!(
+                    "call \"{name}\" failed: the member answered no ping for {patience:?}; its \
+                     process or the network may be down, or the timeout too short"
+                );
+                return Err(Error::new(ErrorKind::TimedOut, text).with_fate(true));
+            }
+        }
+        // The request ends with the scope, and says why.
+        std::future::pending().await
+    }
+}

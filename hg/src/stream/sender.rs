@@ -1,0 +1,300 @@
+//! The end of a stream that sends.
+
+use std::fmt;
+use std::future::{Future, poll_fn};
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::Poll;
+
+use petasos_na::provider::ErrorExt;
+use petasos_na::{Error, ErrorKind, Result, catch};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::Streaming;
+use super::flow::{Batch, Flow, ITEMS, StreamId};
+use super::table::{Place, Shared, Table, heartbeat, subscriber_left, wait_for};
+use crate::bytes::Bytes;
+use crate::engine::{Call, EngineHandle, Peer};
+use crate::message;
+use crate::operation::Operation;
+use crate::reactor::state::closed;
+use crate::rpc::Rpc;
+use crate::session::{PeerId, PeerInfo};
+use crate::steps;
+use crate::task::{Turns, Watch, lock, race};
+
+/// Sends the items of one stream, from any thread. Its clones send to the same stream.
+///
+/// The stream ends once its handler has returned and the last clone is dropped.
+pub struct StreamSender<T, E = Error> {
+    rpc: Rpc<(), T, E>,
+    outlet: Arc<Outlet>,
+}
+
+struct Outlet {
+    flow: Shared,
+    /// Sends that wait for room keep their order.
+    turns: Turns,
+    opening: Call,
+}
+
+impl Drop for Outlet {
+    fn drop(&mut self) {
+        self.flow.update(|flow| flow.finish(Ok(())));
+    }
+}
+
+/// Its streams.
+impl EngineHandle {
+    /// Serves `rpc` with an async handler that replies with a [stream](Streaming).
+    ///
+    /// The handler runs where [others](Self::register) do, but has no deadline and holds no place under
+    /// `max_calls`. The subscriber's call ends when the handler first waits, or returns. Its error ends
+    /// the stream, after the items that it has sent.
+    pub fn register_stream<A, T, E, F, Fut>(
+        &self,
+        rpc: Rpc<A, Streaming<T>, E>,
+        handler: F,
+    ) -> Result<()>
+    where
+        A: DeserializeOwned + Send + 'static,
+        T: Serialize + 'static,
+        E: Serialize + 'static,
+        F: FnOnce(StreamSender<T, E>, A) -> Fut + Clone + Send + 'static,
+        Fut: Future<Output = Result<(), E>> + Send + 'static,
+    {
+        let (table, items) = (Table::of(self)?, rpc.cast());
+        // A refusal is no handler's error, which would count as having run.
+        let opening: Rpc<(StreamId, A), Result<()>> = rpc.cast();
+        self.register(opening, async move |call: Call, (id, args)| {
+            let (outlet, place) = match open(table, &call, id).await {
+                Ok(opened) => opened,
+                Err(refusal) => return Ok(Err(refusal)),
+            };
+            let (sender, started) =
+                (StreamSender { rpc: items, outlet }, Arc::new(Watch::new(false)));
+            let run = Run {
+                sender: sender.clone(),
+                started: started.clone(),
+                is_over: false,
+                _place: place,
+            };
+            let task = run.handler(async move { handler(sender, args).await });
+            call.engine().spawn_handler(Box::pin(task));
+            Ok(started.when(|started| started.then_some(Ok(()))).await)
+        })
+    }
+}
+
+/// Greets the subscriber, which so learns the link, and starts to pass items on.
+async fn open(table: Arc<Table>, call: &Call, id: StreamId) -> Result<(Arc<Outlet>, Arc<Place>)> {
+    let (engine, key) = (call.engine().clone(), (call.caller().id(), id));
+    let place = Arc::new(table.admit(key.0, engine.anchor().settings.config.limits.max_streams)?);
+    let flow = Arc::new(Watch::new(Flow::default()));
+    if !Arc::ptr_eq(lock(&table.outgoing).entry(key).or_insert_with(|| flow.clone()), &flow) {
+        return Err(Error::new(ErrorKind::Protocol, "protocol error: the stream is already open"));
+    }
+    let pump = Pump { table, key, flow: flow.clone(), _place: place.clone() };
+    let greeting = call.peer().call(ITEMS, &Batch { id, items: [].into(), end: None });
+    match greeting.urgent().timeout(call.remaining()).await.map_err(Error::from) {
+        Ok(true) => engine.anchor().spawn(Box::pin(pump.run(engine.clone(), call.peer()))),
+        Err(error) if error.kind() != ErrorKind::UnknownRpc => {
+            return Err(Error::new(error.kind(), error));
+        }
+        _ => {
+            let text = "it replies with a stream; call it with Peer::subscribe";
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+    }
+    Ok((Arc::new(Outlet { flow, turns: Turns::default(), opening: call.clone() }), place))
+}
+
+/// A run of a handler.
+struct Run<T, E> {
+    sender: StreamSender<T, E>,
+    started: Arc<Watch<bool>>,
+    is_over: bool,
+    _place: Arc<Place>,
+}
+
+impl<T, E> Drop for Run<T, E> {
+    /// A spawner that drops it must not make the stream look complete.
+    fn drop(&mut self) {
+        if !self.is_over {
+            let error = Error::new(ErrorKind::HandlerFailed, "the handler was dropped");
+            self.sender.outlet.flow.update(|flow| flow.fail(error));
+            self.started.update(|started| *started = true);
+        }
+    }
+}
+
+impl<T: Serialize, E: Serialize> Run<T, E> {
+    async fn handler(mut self, future: impl Future<Output = Result<(), E>>) {
+        let mut future = pin!(future);
+        let result = poll_fn(|context| {
+            let poll = catch(|| {
+                let end = |error| self.sender.end(Err(error));
+                future.as_mut().poll(context).map(|result| result.unwrap_or_else(end))
+            });
+            self.started.update(|started| *started = true);
+            poll.map_or_else(|message| Poll::Ready(Err(message)), |poll| poll.map(Ok))
+        });
+        if let Err(message) = result.await {
+            let error =
+                Error::new(ErrorKind::HandlerFailed, format!("the handler panicked: {message}"));
+            self.sender.outlet.flow.update(|flow| flow.fail(error));
+        }
+        self.is_over = true;
+    }
+}
+
+/// The task that takes a stream's items to its subscriber, one batch at a time.
+struct Pump {
+    table: Arc<Table>,
+    key: (PeerId, StreamId),
+    flow: Shared,
+    _place: Arc<Place>,
+}
+
+impl Pump {
+    async fn run(self, engine: EngineHandle, subscriber: Peer) {
+        let (id, subscriber) = (self.key.1, subscriber.retrying());
+        let deliver = async |items, end| {
+            let call = subscriber.call(ITEMS, &Batch { id, items, end }).urgent();
+            if call.await? { Ok(()) } else { Err(subscriber_left()) }
+        };
+        let pump = async {
+            loop {
+                let news = self
+                    .flow
+                    .when(|it| (!it.items.is_empty() || it.end.is_some()).then_some(Ok(())));
+                race(news, async { engine.sleep(heartbeat(&engine)).detach().await }).await?;
+                let (items, end) =
+                    self.flow.peek(|it| (std::mem::take(&mut it.items), it.end.clone()));
+                let is_last = end.is_some();
+                deliver(items, end).await?;
+                if is_last {
+                    return Ok::<_, Error>(());
+                }
+            }
+        };
+        if let Err(error) = pump.await {
+            self.flow.update(|flow| flow.fail(error.clone()));
+            // The link may be well, as after an item that is too large.
+            let _ = deliver([].into(), Some(Err(error))).await;
+        }
+    }
+}
+
+impl Drop for Pump {
+    fn drop(&mut self) {
+        lock(&self.table.outgoing).remove(&self.key);
+        self.flow.update(|flow| {
+            flow.items = [].into();
+            flow.fail(closed());
+        });
+    }
+}
+
+impl Outlet {
+    /// Adds `item` if there is room, and otherwise leaves it.
+    fn offer(&self, item: &mut Bytes) -> Result<bool> {
+        self.flow.update(|flow| match &flow.end {
+            Some(Err(error)) => Err(error.clone()),
+            Some(Ok(())) => Err(Error::new(ErrorKind::InvalidInput, "the stream has been ended")),
+            None => Ok(flow.has_room().then(|| flow.add(std::mem::take(item))).is_some()),
+        })
+    }
+
+    fn failed(&self, name: &str, error: Error) -> Error {
+        let to = self.opening.caller();
+        error.context(format_args!("cannot send to the stream \"{name}\" of {to}")).mark_as_run()
+    }
+}
+
+impl<T: Serialize, E: Serialize> StreamSender<T, E> {
+    /// Sends `item`, which is encoded now. It waits while the subscriber is 64 KiB behind, with no
+    /// timeout unless it has or inherits one, and fails once the stream has ended.
+    pub fn send(&self, item: &T) -> Operation<()> {
+        let (outlet, name, item) =
+            (self.outlet.clone(), self.rpc.name(), message::reply(self.rpc, item));
+        let operation = steps::operation(self.engine().anchor(), async move |scope| {
+            let send = async {
+                let (mut item, _turn) = (item?, outlet.turns.take().await);
+                while !outlet.offer(&mut item)? {
+                    outlet.flow.when(|it| (it.has_room() || it.end.is_some()).then_some(())).await;
+                }
+                Ok(())
+            };
+            let result = wait_for(outlet.opening.engine(), &scope, send).await.flatten();
+            let result = result.map_err(|error| outlet.failed(name, error));
+            || result
+        });
+        operation.open_ended()
+    }
+
+    /// Sends `item` if that needs no wait. Otherwise it fails with [`ErrorKind::Exhausted`], and the
+    /// stream goes on without it.
+    pub fn try_send(&self, item: &T) -> Result<()> {
+        let send = || {
+            self.engine().anchor().check_process()?;
+            let mut item = message::reply(self.rpc, item)?;
+            let text = "the subscriber is too far behind";
+            let sent = self.outlet.turns.is_idle() && self.outlet.offer(&mut item)?;
+            if sent { Ok(()) } else { Err(Error::new(ErrorKind::Exhausted, text)) }
+        };
+        send().map_err(|error| self.outlet.failed(self.rpc.name(), error))
+    }
+
+    /// Ends the stream after the items that have been sent, unless it has ended.
+    pub fn end(&self, result: Result<(), E>) {
+        let last = result.err().map(|error| message::error(self.rpc, &error)).transpose();
+        self.outlet.flow.update(|flow| {
+            if flow.end.is_none() {
+                let end = last.map(|last| last.into_iter().for_each(|last| flow.add(last)));
+                flow.finish(end);
+            }
+        });
+    }
+}
+
+impl<T, E> StreamSender<T, E> {
+    /// Ends when the stream has: as when its subscriber leaves, or its link is lost.
+    pub fn closed(&self) -> Operation<()> {
+        let (flow, engine) = (self.outlet.flow.clone(), self.engine().clone());
+        let operation = steps::operation(self.engine().anchor(), async move |scope| {
+            let result =
+                wait_for(&engine, &scope, flow.when(|flow| flow.end.as_ref().map(drop))).await;
+            || result
+        });
+        operation.open_ended()
+    }
+
+    /// The engine that is serving it.
+    pub fn engine(&self) -> &EngineHandle {
+        self.outlet.opening.engine()
+    }
+
+    /// Who has subscribed.
+    pub fn caller(&self) -> &PeerInfo {
+        self.outlet.opening.caller()
+    }
+
+    /// The subscriber, to call back, or to reach the memory behind its handles.
+    pub fn peer(&self) -> Peer {
+        self.outlet.opening.peer()
+    }
+}
+
+impl<T, E> Clone for StreamSender<T, E> {
+    fn clone(&self) -> Self {
+        Self { rpc: self.rpc, outlet: self.outlet.clone() }
+    }
+}
+
+impl<T, E> fmt::Debug for StreamSender<T, E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StreamSender").field("rpc", &self.rpc.name()).finish_non_exhaustive()
+    }
+}

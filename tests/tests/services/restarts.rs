@@ -1,0 +1,143 @@
+//! Retries and address files, on a virtual clock.
+
+use std::sync::{Arc, Mutex};
+
+use petasos::{Engine, Error, ErrorKind, Rpc, Sim, addr_file};
+
+use crate::{SECOND, stormy};
+
+/// Notes its argument, and answers after a second.
+const NOTE: Rpc<u32, ()> = Rpc::new("test.note");
+type Notes = Arc<Mutex<Vec<u32>>>;
+
+fn start(sim: &Sim, listen: &str, notes: &Notes) -> Engine {
+    let (engine, notes) = (sim.engine().listen(listen).build().unwrap(), notes.clone());
+    let note = async move |call: petasos::Call, number| {
+        notes.lock().unwrap().push(number);
+        call.engine().sleep(SECOND).await
+    };
+    engine.register(NOTE, note).unwrap();
+    engine
+}
+
+#[test]
+fn call_that_may_have_run_is_repeated_only_if_idempotent() {
+    let (sim, notes) = (Sim::new(1), Notes::default());
+    let (server, client) = (start(&sim, "sim://a", &notes), sim.engine().build().unwrap());
+    let peer = client.peer("sim://a").unwrap().retrying();
+    let (once, again) = (peer.call(NOTE, &1).start(), peer.call(NOTE.idempotent(), &2).start());
+    let hopeless = peer.call(NOTE.idempotent(), &3).timeout(2 * SECOND).start();
+    sim.sleep(SECOND / 2).unwrap();
+    sim.kill(server).unwrap();
+    let error = Error::from(hopeless.wait().unwrap_err());
+    assert_eq!((error.kind(), error.may_have_run()), (ErrorKind::TimedOut, true), "{error}");
+    let _server = start(&sim, "sim://a", &notes);
+    assert!(Error::from(once.wait().unwrap_err()).may_have_run());
+    again.wait().unwrap();
+    assert_eq!(*notes.lock().unwrap(), [1, 2, 3, 2]);
+}
+
+#[test]
+fn retries_back_off_with_jitter_and_end_at_the_deadline() {
+    let attempts = |seed| {
+        let sim = Sim::new(seed);
+        let client = sim.engine().build().unwrap();
+        let call = client.peer("sim://nobody").unwrap().retrying().call(NOTE, &0);
+        let error = Error::from(call.timeout(60 * SECOND).wait().unwrap_err());
+        assert_eq!((error.kind(), error.may_have_run()), (ErrorKind::TimedOut, false), "{error}");
+        assert_eq!(sim.elapsed().as_secs(), 60);
+        client.stats().counters.calls_started
+    };
+    let counts = [1, 2, 3, 4].map(attempts);
+    assert!(counts.iter().all(|count| (66..128).contains(count)), "{counts:?}");
+    assert!(counts.iter().any(|count| *count != counts[0]), "{counts:?}");
+}
+
+#[test]
+fn plain_call_connects_at_once_while_others_back_off() {
+    let (sim, notes) = (Sim::new(1), Notes::default());
+    let client = sim.engine().build().unwrap();
+    let peer = client.peer("sim://a").unwrap();
+    let dropped = peer.retrying().call(NOTE, &1).start();
+    sim.sleep(10 * SECOND).unwrap();
+    drop(dropped);
+    let (_server, began) = (start(&sim, "sim://a", &notes), sim.elapsed());
+    peer.call(NOTE, &2).wait().unwrap();
+    assert!(sim.elapsed() - began < SECOND + SECOND / 500);
+    sim.sleep(10 * SECOND).unwrap();
+    assert_eq!(*notes.lock().unwrap(), [2]);
+}
+
+#[test]
+fn calls_keep_their_order_and_leave_an_address_that_is_silent() {
+    let (sim, notes, folder) = (Sim::new(1), Notes::default(), tempfile::tempdir().unwrap());
+    let (path, client) = (folder.path().join("addr"), sim.engine().build().unwrap());
+    let (old, new) = (start(&sim, "sim://old", &notes), start(&sim, "sim://new", &notes));
+    addr_file::write(&path, old.addr()).unwrap();
+    sim.partition(&client, &old).unwrap();
+    let peer = client.peer_from_file(&path).unwrap().retrying();
+    let calls: Vec<_> = (0..20).map(|number| peer.call(NOTE, &number).start()).collect();
+    sim.sleep(SECOND).unwrap();
+    addr_file::write(&path, new.addr()).unwrap();
+    calls.into_iter().for_each(|call| call.wait().unwrap());
+    assert!(sim.elapsed() < 3 * SECOND, "{:?}", sim.elapsed());
+    assert_eq!(*notes.lock().unwrap(), Vec::from_iter(0..20));
+}
+
+#[test]
+fn missing_file_times_out_on_the_engines_clock() {
+    let (sim, folder) = (Sim::new(1), tempfile::tempdir().unwrap());
+    let client = sim.engine().build().unwrap();
+    let error = client.read_addr_file(folder.path().join("addr")).wait().unwrap_err();
+    assert!(error.to_string().contains("it does not exist after 30s"), "{error}");
+    assert_eq!((error.kind(), sim.elapsed().as_secs()), (ErrorKind::TimedOut, 30));
+}
+
+#[test]
+fn file_that_hangs_stops_no_other_call() {
+    let (folder, engine) = (tempfile::tempdir().unwrap(), Engine::new().unwrap());
+    let path = folder.path().join("pipe");
+    rustix::fs::mkfifoat(rustix::fs::CWD, &path, rustix::fs::Mode::RWXU).unwrap();
+    engine.register(NOTE, async |_, _| Ok(())).unwrap();
+    let read = engine.read_addr_file(&path).start();
+    // This returns once the engine has opened it too.
+    let mut pipe = std::fs::File::options().write(true).open(&path).unwrap();
+    engine.local_peer().unwrap().call(NOTE, &0).wait().unwrap();
+    assert!(!read.is_finished());
+    std::io::Write::write_all(&mut pipe, b"shm://slow").unwrap();
+    drop(pipe);
+    assert_eq!(read.wait().unwrap().to_string(), "shm://slow");
+}
+
+#[test]
+fn no_call_runs_twice_or_against_its_error_while_links_break() {
+    let run = |seed| {
+        let (sim, notes, folder) = (stormy(seed), Notes::default(), tempfile::tempdir().unwrap());
+        let (path, client) = (folder.path().join("addr"), sim.engine().build().unwrap());
+        let (peer, mut calls) = (client.peer_from_file(&path).unwrap().retrying(), Vec::new());
+        let mut server = None;
+        for number in 0..200 {
+            if number % 40 == 5 {
+                let new = start(&sim, &format!("sim://{number}"), &notes);
+                addr_file::write(&path, new.addr()).unwrap();
+                server.replace(new).into_iter().for_each(|old| sim.kill(old).unwrap());
+            }
+            calls.push(
+                peer.call(if number % 2 == 0 { NOTE } else { NOTE.idempotent() }, &number).start(),
+            );
+            sim.sleep(SECOND / 4).unwrap();
+        }
+        for (number, call) in (0..).zip(calls) {
+            let result = call.wait().map_err(Error::from);
+            let runs = notes.lock().unwrap().iter().filter(|it| **it == number).count();
+            match result {
+                Ok(()) => assert!(runs == 1 || runs > 1 && number % 2 == 1, "seed {seed}"),
+                Err(it) => {
+                    assert!(number % 2 == 0 && it.may_have_run() && runs < 2, "{seed}: {it}")
+                }
+            }
+        }
+        sim.audit().history
+    };
+    assert_eq!([1, 2, 3, 4].map(run), [1, 2, 3, 4].map(run));
+}

@@ -1,0 +1,161 @@
+//! Streams in the simulator.
+
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+
+use petasos::{Bytes, Engine, ErrorKind, Limits, Peer, Rpc, Sim, StreamSender, Streaming};
+use petasos_tests::rig::{is_idle, until};
+
+use crate::{SECOND, stormy};
+
+/// This many numbered items of 1 KiB.
+const COUNT: Rpc<u32, Streaming<(u32, Bytes)>> = Rpc::new("test.count");
+/// What the test sends.
+const EVENTS: Rpc<(), Streaming<Bytes>> = Rpc::new("test.events");
+const PING: Rpc<(), ()> = Rpc::new("test.ping");
+
+struct Stage {
+    sim: Sim,
+    server: Engine,
+    client: Engine,
+    peer: Peer,
+    sent: Arc<AtomicU32>,
+    senders: Arc<Mutex<Vec<StreamSender<Bytes>>>>,
+}
+
+fn stage(sim: Sim, limit: impl Fn(&mut Limits)) -> Stage {
+    let engine = || sim.engine().configure(|config| limit(&mut config.limits));
+    let (server, client) = (engine().listen("sim://").build().unwrap(), engine().build().unwrap());
+    let (sent, senders) = (Arc::new(AtomicU32::new(0)), Arc::new(Mutex::new(Vec::new())));
+    let (counter, list) = (sent.clone(), senders.clone());
+    let count = async move |sender: StreamSender<_>, end| {
+        for number in 0..end {
+            sender.send(&(number, vec![0; 1024].into())).await?;
+            counter.fetch_add(1, SeqCst);
+        }
+        Ok(())
+    };
+    server.register_stream(COUNT, count).unwrap();
+    server.register_stream(EVENTS, async move |it, ()| Ok(list.lock().unwrap().push(it))).unwrap();
+    server.register(PING, async |_, ()| Ok(())).unwrap();
+    Stage { peer: client.peer(server.addr()).unwrap(), sim, server, client, sent, senders }
+}
+
+#[test]
+fn thousand_idle_or_stalled_subscribers_hold_little_and_delay_nobody() {
+    let it = stage(Sim::new(1), |limits| (limits.max_calls, limits.max_calls_per_peer) = (4, 4));
+    let idle: Vec<_> = (0..500).map(|_| it.peer.subscribe(EVENTS, &()).wait().unwrap()).collect();
+    let mut stalled: Vec<_> =
+        (0..500).map(|_| it.peer.subscribe(COUNT, &999).wait().unwrap()).collect();
+    it.sim.sleep(SECOND).unwrap();
+    assert!(it.sent.load(SeqCst) <= 500 * 64);
+    assert_eq!(it.server.stats().counters.serving, 0);
+    it.peer.call(PING, &()).timeout(SECOND / 1000).wait().unwrap();
+    for expected in 0..999 {
+        assert_eq!(stalled[7].next().wait().unwrap().unwrap().0, expected);
+    }
+    drop((idle, stalled));
+    until(&it.client, || is_idle(&it.server) && is_idle(&it.client));
+}
+
+#[test]
+fn stream_outlives_timeouts_and_ends_on_both_sides_with_a_silent_link() {
+    let it = stage(Sim::new(1), |_| {});
+    let mut events = it.peer.subscribe(EVENTS, &()).wait().unwrap();
+    let sender = it.senders.lock().unwrap().pop().unwrap();
+    assert_eq!(events.next().timeout(SECOND).wait().unwrap_err().kind(), Some(ErrorKind::TimedOut));
+    let dropped = events.next().start();
+    it.sim.sleep(3600 * SECOND).unwrap();
+    sender.send(&"late".into()).wait().unwrap();
+    until(&it.client, || dropped.is_finished());
+    drop(dropped);
+    assert_eq!(events.next().wait(), Ok(Some("late".into())));
+
+    it.sim.partition(&it.client, &it.server).unwrap();
+    let began = it.sim.elapsed();
+    assert_eq!(events.next().wait().unwrap_err().kind(), Some(ErrorKind::Disconnected));
+    sender.closed().wait().unwrap();
+    assert_eq!(sender.try_send(&"".into()).unwrap_err().kind(), ErrorKind::Disconnected);
+    assert!(it.sim.elapsed() - began <= 60 * SECOND);
+}
+
+#[test]
+fn publisher_need_not_wait_and_waiting_sends_keep_their_order() {
+    let it = stage(Sim::new(1), |_| {});
+    let mut events = it.peer.subscribe(EVENTS, &()).wait().unwrap();
+    let (sender, item) = (it.senders.lock().unwrap().pop().unwrap(), |n| vec![n; 40_000].into());
+    let sends: Vec<_> = (0..9).map(|number| sender.send(&item(number)).start()).collect();
+    assert_eq!(sender.try_send(&item(99)).unwrap_err().kind(), ErrorKind::Exhausted);
+    drop(sender);
+    (0..9).for_each(|number| assert_eq!(events.next().wait(), Ok(Some(item(number)))));
+    assert_eq!(events.next().wait(), Ok(None));
+    sends.into_iter().for_each(|send| send.wait().unwrap());
+}
+
+#[test]
+fn peer_gets_only_its_share_of_the_streams() {
+    let it = stage(Sim::new(1), |limits| limits.max_streams = 8);
+    let mut own: Vec<_> = (0..4).map(|_| it.peer.subscribe(EVENTS, &()).wait().unwrap()).collect();
+    let error = it.peer.subscribe(EVENTS, &()).wait().unwrap_err();
+    assert_eq!((error.kind(), error.may_have_run()), (ErrorKind::Exhausted, false));
+    let other = it.sim.engine().build().unwrap();
+    drop(other.peer(it.server.addr()).unwrap().subscribe(EVENTS, &()).wait().unwrap());
+    own.pop();
+    it.sim.sleep(SECOND).unwrap();
+    own.push(it.peer.subscribe(EVENTS, &()).wait().unwrap());
+}
+
+#[test]
+fn handler_that_holds_the_only_place_can_read_a_stream() {
+    const READ: Rpc<(), u32> = Rpc::new("test.read");
+    let it = stage(Sim::new(1), |limits| limits.max_calls = 1);
+    let source = it.peer.clone();
+    let read = async move |_, ()| {
+        let (mut items, mut count) = (source.subscribe(COUNT, &300).await?, 0);
+        while items.next().await?.is_some() {
+            count += 1;
+        }
+        Ok(count)
+    };
+    it.client.register(READ, read).unwrap();
+    let _link = it.peer.subscribe(EVENTS, &()).wait().unwrap();
+    let client = it.senders.lock().unwrap()[0].peer();
+    assert_eq!(client.call(READ, &()).wait(), Ok(300));
+}
+
+#[test]
+fn mistakes_end_only_their_stream_and_say_why() {
+    const PANIC: Rpc<(), Streaming<()>> = Rpc::new("test.panic");
+    let it = stage(Sim::new(1), |limits| limits.max_message_size = 100_000);
+    assert_eq!(it.peer.subscribe(PANIC, &()).wait().unwrap_err().kind(), ErrorKind::UnknownRpc);
+    it.server.register_stream(PANIC, async |_, ()| panic!("on purpose")).unwrap();
+    let error = it.peer.subscribe(PANIC, &()).wait().unwrap().next().wait().unwrap_err();
+    assert!(error.to_string().contains("panicked: on purpose"), "{error}");
+
+    let mut events = it.peer.subscribe(EVENTS, &()).wait().unwrap();
+    it.senders.lock().unwrap()[0].try_send(&vec![0; 200_000].into()).unwrap();
+    assert_eq!(events.next().wait().unwrap_err().kind(), Some(ErrorKind::TooLarge));
+    it.peer.call(PING, &()).wait().unwrap();
+}
+
+#[test]
+fn stream_is_whole_or_fails_after_a_prefix_while_links_break() {
+    let run = |seed| {
+        let (it, mut ends) = (stage(stormy(seed), |_| {}), [0, 0]);
+        for _ in 0..30 {
+            let Ok(mut items) = it.peer.retrying().subscribe(COUNT, &200).wait() else { continue };
+            let mut count = 0;
+            while let Ok(Some((number, _))) = items.next().wait() {
+                assert_eq!(number, count, "seed {seed}");
+                count += 1;
+            }
+            let is_whole = items.next().wait().is_ok();
+            assert!(count == 200 || !is_whole, "seed {seed}");
+            ends[usize::from(is_whole)] += 1;
+        }
+        assert!(ends[0] > 0 && ends[1] > 0, "seed {seed}: {ends:?}");
+        until(&it.client, || is_idle(&it.server) && is_idle(&it.client));
+        it.sim.audit().history
+    };
+    assert_eq!([1, 2, 3].map(run), [1, 2, 3].map(run));
+}
