@@ -34,6 +34,7 @@
 //! | outlast a server's restart | [`EngineHandle::peer_from_file`], [`Peer::retrying`] |
 //! | use several servers | [`Group`], [`Broadcast`] |
 //! | reply with a stream | [`EngineHandle::register_stream`], [`Peer::subscribe`] |
+//! | see what a server does | [`status`], [`EngineHandle::stats`], [`TraceContext`] |
 //! | test with faults | [`Sim`] |
 //!
 //! # Stability
@@ -50,18 +51,23 @@ mod codec;
 mod config;
 mod counters;
 mod engine;
+mod envelope;
 mod error;
 mod group;
 mod limits;
 mod memory;
 mod message;
+#[cfg(feature = "metrics")]
+pub mod metrics;
 mod operation;
 mod reactor;
 mod rpc;
 mod session;
+pub mod status;
 mod steps;
 mod stream;
 mod task;
+mod trace;
 
 #[cfg(feature = "cuda")]
 pub use petasos_bulk::memory::CudaMemory;
@@ -94,3 +100,4 @@ pub use crate::operation::{Operation, Pending};
 pub use crate::rpc::Rpc;
 pub use crate::session::{PeerId, PeerInfo};
 pub use crate::stream::{StreamSender, Streaming, Subscription};
+pub use crate::trace::TraceContext;

@@ -1,20 +1,19 @@
-//! Requests and replies that travel inside other messages, as those of broadcasts and streams do.
+//! Arguments and replies that travel inside other messages, as those of broadcasts and streams do.
 //!
 //! They have the same bytes as in a call of their RPC.
 
 use petasos_bulk::carrying_inline;
+use petasos_na::provider::ErrorExt;
 use petasos_na::{Error, ErrorKind, Payload, Result, as_handler_error};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use zerocopy::IntoBytes;
 
 use crate::bytes::Bytes;
-use crate::codec;
 use crate::error::CallError;
 use crate::rpc::{APPLICATION_ERROR, OK, Rpc};
 
-pub(crate) fn request<A: Serialize, R, E>(rpc: Rpc<A, R, E>, args: &A) -> Result<Bytes> {
-    carrying_inline(|| encode(rpc, rpc.header().as_bytes(), args))
+pub(crate) fn arguments<A: Serialize, R, E>(rpc: Rpc<A, R, E>, args: &A) -> Result<Bytes> {
+    carrying_inline(|| encode(rpc, &[], args))
         .map_err(|error| error.context("cannot encode the arguments"))
 }
 
@@ -27,9 +26,9 @@ pub(crate) fn error<A, R, E: Serialize>(rpc: Rpc<A, R, E>, error: &E) -> Result<
         .map_err(|error| error.context("cannot encode the handler's error"))
 }
 
-fn encode<A, R, E>(_rpc: Rpc<A, R, E>, prefix: &[u8], value: &impl Serialize) -> Result<Bytes> {
+fn encode<A, R, E>(rpc: Rpc<A, R, E>, prefix: &[u8], value: &impl Serialize) -> Result<Bytes> {
     let mut payload = Payload::from_slice(prefix);
-    codec::encode(value, &mut payload)?;
+    rpc.encoding().encode(value, &mut payload)?;
     Ok(payload[..].into())
 }
 
@@ -42,10 +41,11 @@ pub(crate) fn decode<A, R: DeserializeOwned, E: DeserializeOwned>(
     rpc: Rpc<A, R, E>,
     reply: &[u8],
 ) -> Result<R, CallError<E>> {
-    use petasos_na::provider::ErrorExt;
     let decoded = match reply.split_first() {
-        Some((&OK, bytes)) => codec::decode(bytes).map(Ok),
-        Some((&APPLICATION_ERROR, bytes)) => as_handler_error(|| codec::decode(bytes)).map(Err),
+        Some((&OK, bytes)) => rpc.encoding().decode(bytes).map(Ok),
+        Some((&APPLICATION_ERROR, bytes)) => {
+            as_handler_error(|| rpc.encoding().decode(bytes)).map(Err)
+        }
         _ => Err(Error::new(ErrorKind::Encoding, "it is neither a result nor an error")),
     };
     let what = format_args!("cannot decode a reply of \"{}\"", rpc.name());

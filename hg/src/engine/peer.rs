@@ -8,11 +8,12 @@ use petasos_na::provider::{ErrorExt, Role};
 use petasos_na::{Addr, Error, ErrorKind, Payload, Result, as_handler_error};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use zerocopy::IntoBytes;
 
 use super::locator::{Locator, Source};
 use super::{EngineHandle, retry};
 use crate::bytes::Bytes;
+use crate::codec::Encoding;
+use crate::envelope::Envelope;
 use crate::error::CallError;
 use crate::memory::Route;
 use crate::operation::{Finish, Operation, Work, failure, nothing};
@@ -20,7 +21,9 @@ use crate::reactor::state::{Outcome, Outgoing, Reply, Target};
 use crate::reactor::{Anchor, Anchors, Reactor, context};
 use crate::rpc::{APPLICATION_ERROR, OK, Rpc};
 use crate::session::PeerInfo;
-use crate::{codec, steps};
+use crate::status::{PING, STATUS, Status};
+use crate::steps;
+use crate::trace::TraceContext;
 
 /// Another engine. It is cheap to clone, and all clones share one link for each core that uses them.
 ///
@@ -164,11 +167,15 @@ impl Peer {
         E: DeserializeOwned,
     {
         let (anchor, target) = self.way();
+        let finish: Finish<R, CallError<E>> = match rpc.encoding() {
+            Encoding::Positional => |it, on| decode_reply(Encoding::Positional, it, on),
+            Encoding::Named => |it, on| decode_reply(Encoding::Named, it, on),
+        };
         let work = Self::request(target, rpc, args, false);
         if self.is_indirect() {
-            return self.indirectly(work, rpc.is_idempotent(), decode_reply);
+            return self.indirectly(work, rpc.is_idempotent(), finish);
         }
-        Operation::new(anchor, work, decode_reply)
+        Operation::new(anchor, work, finish)
     }
 
     /// Calls `rpc` one way: the operation ends once the request has left, and nothing tells whether
@@ -186,14 +193,9 @@ impl Peer {
         Operation::new(anchor, work, nothing)
     }
 
-    /// Makes a call from the bytes of a whole request, and yields those of its reply.
-    pub(crate) fn forward(&self, name: &'static str, request: &[u8]) -> Operation<Bytes> {
-        let (mut payload, (target, offers)) =
-            (Payload::default(), (self.target, Offers::default()));
-        let work = match payload.append(request) {
-            Ok(()) => Work::Call(Outgoing { target, name, one_way: false, payload, offers }),
-            Err(error) => Work::Failed(unencodable(name, error)),
-        };
+    /// Calls `rpc` with arguments that are already encoded, and yields the bytes of its reply.
+    pub(crate) fn forward(&self, rpc: Rpc<(), ()>, args: &[u8]) -> Operation<Bytes> {
+        let work = Self::request_with(self.target, rpc, false, |payload| payload.append(args));
         self.indirectly(work, false, |outcome, _| match outcome {
             Outcome::Reply(reply) => Ok(reply.bytes[..].into()),
             other => Err(failure(other)),
@@ -262,6 +264,22 @@ impl Peer {
         [self.way()].into_iter().chain(others.map(|(anchor, to)| (anchor, *to)))
     }
 
+    /// Makes a round trip, which any engine of any release answers.
+    pub fn ping(&self) -> Operation<()> {
+        self.indirectly(Self::request(self.target, PING, &(), false), true, |outcome, reactor| {
+            match outcome {
+                // The first release has no handler for it, and says so.
+                Outcome::Failed(error) if error.kind() == ErrorKind::UnknownRpc => Ok(()),
+                other => nothing(other, reactor),
+            }
+        })
+    }
+
+    /// Asks what it is doing. It answers even if all its places for calls are taken.
+    pub fn status(&self) -> Operation<Status, CallError> {
+        self.call(STATUS, &())
+    }
+
     /// Who is at the other end, if a link is up now.
     pub fn info(&self) -> Option<Arc<PeerInfo>> {
         if self.locator.is_some() {
@@ -278,9 +296,23 @@ impl Peer {
         args: &A,
         one_way: bool,
     ) -> Work<T, F> {
-        let (name, mut payload) = (rpc.name(), Payload::from_slice(rpc.header().as_bytes()));
-        match Offers::collect(|| codec::encode(args, &mut payload)) {
-            (Ok(()), offers) => Work::Call(Outgoing { target, name, one_way, payload, offers }),
+        Self::request_with(target, rpc, one_way, |payload| rpc.encoding().encode(args, payload))
+    }
+
+    #[inline]
+    fn request_with<A, R, E, T, F>(
+        target: Target,
+        rpc: Rpc<A, R, E>,
+        one_way: bool,
+        add_arguments: impl FnOnce(&mut Payload) -> Result<()>,
+    ) -> Work<T, F> {
+        let envelope = Envelope { encoding: rpc.encoding(), trace: TraceContext::current() };
+        let (name, enveloped, mut payload) =
+            (rpc.name(), envelope.is_needed(), envelope.begin(rpc.header()));
+        match Offers::collect(|| add_arguments(&mut payload)) {
+            (Ok(()), offers) => {
+                Work::Call(Outgoing { target, name, one_way, enveloped, payload, offers })
+            }
             (Err(error), _) => Work::Failed(unencodable(name, error)),
         }
     }
@@ -298,16 +330,18 @@ fn unencodable(name: &str, error: Error) -> Error {
     error.context(what).with_fate(false)
 }
 
+#[inline]
 fn decode_reply<R: DeserializeOwned, E: DeserializeOwned>(
+    encoding: Encoding,
     mut outcome: Outcome,
     reactor: &Reactor,
 ) -> Result<R, CallError<E>> {
     let Outcome::Reply(reply) = &mut outcome else { return Err(failure(outcome).into()) };
     let decoded = match reply.bytes.split_first() {
         Some((&OK, bytes)) => {
-            codec::decode(bytes).map_err(|cause| undecodable(reply, cause, reactor).into())
+            encoding.decode(bytes).map_err(|cause| undecodable(reply, cause, reactor).into())
         }
-        _ => Err(decode_error(reply, reactor)),
+        _ => Err(decode_error(encoding, reply, reactor)),
     };
     // That is all that there is to drop.
     reply.bytes.reset();
@@ -316,9 +350,13 @@ fn decode_reply<R: DeserializeOwned, E: DeserializeOwned>(
 }
 
 #[cold]
-fn decode_error<E: DeserializeOwned>(reply: &Reply, reactor: &Reactor) -> CallError<E> {
+fn decode_error<E: DeserializeOwned>(
+    encoding: Encoding,
+    reply: &Reply,
+    reactor: &Reactor,
+) -> CallError<E> {
     let decoded = match reply.bytes.split_first() {
-        Some((&APPLICATION_ERROR, bytes)) => as_handler_error(|| codec::decode(bytes)),
+        Some((&APPLICATION_ERROR, bytes)) => as_handler_error(|| encoding.decode(bytes)),
         _ => Err(Error::new(ErrorKind::Encoding, "it is neither a result nor an error")),
     };
     decoded.map_or_else(|cause| undecodable(reply, cause, reactor).into(), CallError::App)

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use petasos_na::provider::ErrorExt;
 use petasos_na::{Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -43,7 +44,6 @@ pub struct Reduced<R, E = Error> {
 impl<R, E: fmt::Display> Reduced<R, E> {
     /// The value, if every member is in it. Otherwise an error that names those that are not.
     pub fn complete(self) -> Result<R> {
-        use petasos_na::provider::ErrorExt;
         let error = match self.failures.first() {
             None => return self.value.ok_or_else(|| Error::other("no member replied")),
             Some((_, CallError::Failed(error))) => error.clone(),
@@ -94,9 +94,10 @@ impl<R: Serialize + DeserializeOwned, E: DeserializeOwned> Reducer for Broadcast
         self.rpc.cast()
     }
 
-    fn reduce(&self, replies: &[Bytes]) -> Result<Option<Bytes>> {
-        let values = replies.iter().map(|it| self.value_of(it)).collect::<Result<Vec<_>>>()?;
-        values.into_iter().reduce(self.reduce).map(|it| message::reply(self.rpc, &it)).transpose()
+    fn reduce(&self, replies: &[Bytes], named: bool) -> Result<Option<Bytes>> {
+        let this = Self { rpc: self.rpc.named_if(named), ..*self };
+        let values = replies.iter().map(|it| this.value_of(it)).collect::<Result<Vec<_>>>()?;
+        values.into_iter().reduce(self.reduce).map(|it| message::reply(this.rpc, &it)).transpose()
     }
 }
 

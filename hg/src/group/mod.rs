@@ -22,6 +22,7 @@ use crate::engine::{EngineHandle, Peer, Source};
 use crate::error::CallError;
 use crate::operation::Operation;
 use crate::rpc::Rpc;
+use crate::trace::TraceContext;
 use crate::{addr_file, message, steps};
 
 /// An ordered, fixed list of servers. A member's place in it is its *rank*.
@@ -124,12 +125,11 @@ impl Group {
     pub fn ready(&self) -> Operation<()> {
         let view = self.view.clone();
         steps::operation(view.engine().clone().anchor(), async move |scope| {
-            let ping = |rank| {
-                Ok::<_, Error>(view.ping(&view.peer(rank)?.retrying()).within(&scope).start())
-            };
+            let ping =
+                |rank| Ok::<_, Error>(view.peer(rank)?.retrying().ping().within(&scope).start());
             let (pings, mut missing) = ((0..view.size()).map(ping).collect::<Vec<_>>(), Vec::new());
             for (rank, ping) in pings.into_iter().enumerate() {
-                let answer = async { view::is_there(ping?.await) };
+                let answer = async { ping?.await };
                 missing.extend(answer.await.err().map(|error| (rank, error)));
             }
             move || match missing.first() {
@@ -177,10 +177,11 @@ impl Group {
         R: Serialize + DeserializeOwned + 'static,
         E: DeserializeOwned + 'static,
     {
-        let (view, request) = (self.view.clone(), message::request(broadcast.rpc(), args));
-        let broadcast = broadcast.without_arguments();
+        let (view, args) = (self.view.clone(), message::arguments(broadcast.rpc(), args));
+        let (broadcast, trace) = (broadcast.without_arguments(), TraceContext::current());
         steps::operation(self.view.engine().anchor(), async move |scope| {
-            let answer = async { tree::from_root(&view, &broadcast, request?, scope).await }.await;
+            let answer =
+                async { tree::from_root(&view, &broadcast, args?, scope, trace).await }.await;
             let what = format!("broadcast \"{}\" failed", broadcast.rpc().name());
             move || answer.and_then(|it| broadcast.decode(it)).map_err(|error| error.context(what))
         })

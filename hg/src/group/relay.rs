@@ -6,11 +6,10 @@ use std::time::Duration;
 
 use petasos_na::provider::{ErrorExt, Time};
 use petasos_na::{Error, ErrorKind, Result};
-use zerocopy::FromBytes;
 
 use super::memo::{Memo, Recall};
 use super::tree::{Answer, BROADCAST, Node, Reducer, Request};
-use super::view::{PING, View};
+use super::view::View;
 use crate::bytes::Bytes;
 use crate::message;
 use crate::reactor::context;
@@ -54,20 +53,18 @@ impl Relay {
         };
         engine.register(BROADCAST.service(id), handler).map_err(|error| {
             error.context(format_args!("cannot join group {id}; each group needs an id of its own"))
-        })?;
-        engine.register(PING.service(id), async |_, ()| Ok(()))
+        })
     }
 }
 
 /// Undoes [`Relay::serve`].
 pub(super) fn stop(view: &View) {
     let _ = view.engine().unregister(BROADCAST.service(view.id));
-    let _ = view.engine().unregister(PING.service(view.id));
 }
 
 impl Member {
     /// A request names only ranks. Their addresses are those of this member's own group.
-    fn admit(&self, Request { size, ranks, call, .. }: &Request) -> Result<Arc<dyn Reducer>> {
+    fn admit(&self, Request { size, ranks, header, .. }: &Request) -> Result<Arc<dyn Reducer>> {
         let (rank, own_size) = (self.rank, self.view.size());
         if (*size, ranks.start) != (own_size, rank) || ranks.is_empty() || ranks.end > own_size {
             let text = format!(
@@ -76,8 +73,8 @@ impl Member {
             );
             return Err(Error::new(ErrorKind::InvalidInput, text));
         }
-        let header = Header::read_from_prefix(call).ok().map(|(header, _)| header);
-        header.and_then(|it| lock(&self.relay.reducers).get(&it).cloned()).ok_or_else(|| {
+        let header: Header = zerocopy::transmute!(*header);
+        lock(&self.relay.reducers).get(&header).cloned().ok_or_else(|| {
             let text = "the member does not relay this RPC at this version; see Group::relay";
             Error::new(ErrorKind::UnknownRpc, text)
         })
@@ -90,7 +87,7 @@ impl Member {
         let age = Duration::from_nanos(request.span).saturating_sub(left);
         let began = Time::ZERO + (now - Time::ZERO).saturating_sub(age);
         let scope = whole.limited(left - left / MARGIN);
-        let node = Node { view: &self.view, reducer, request, scope, began };
+        let node = Node { view: &self.view, reducer, request, scope, began, trace: None };
         let own: Boxed<'_, _> = Box::pin(async {
             vec![match self.own_reply(&node).await {
                 Ok(reply) if !message::is_error(&reply) => {
@@ -127,7 +124,8 @@ impl Member {
         } else {
             // It outlasts the head above, whose successor will ask for its reply. This call keeps its
             // place meanwhile, so cancelling does not get round the limits.
-            let call = self.view.engine().local_peer().map(|own| own.forward(name, &request.call));
+            let rpc = node.reducer.rpc().named_if(request.named);
+            let call = self.view.engine().local_peer().map(|own| own.forward(rpc, &request.args));
             async { call?.within(scope).detach().await }.await
         };
         lock(&self.relay.memo).weigh(request.name, reply.as_ref().map_or(0, |reply| reply.len()));

@@ -10,12 +10,13 @@ use petasos_na::provider::{ErrorExt, Time};
 use petasos_na::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
-use super::view::{View, is_there};
+use super::view::View;
 use crate::bytes::Bytes;
 use crate::engine::Peer;
-use crate::rpc::Rpc;
+use crate::rpc::{Header, Rpc};
 use crate::steps::sleep;
 use crate::task::{Boxed, Scope, join, race};
+use crate::trace::TraceContext;
 
 const BRANCHES: u32 = 4;
 /// A head is pinged after this part of the time that is left, and has as long to answer.
@@ -36,8 +37,10 @@ pub(super) struct Request {
     pub again: bool,
     pub retries: bool,
     pub idempotent: bool,
-    /// What each member's handler is called with.
-    pub call: Bytes,
+    /// The RPC's id, service and version; and its encoding, which the replies have too.
+    pub header: [u8; size_of::<Header>()],
+    pub named: bool,
+    pub args: Bytes,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -56,7 +59,7 @@ impl Answer {
 /// A broadcast without its types.
 pub(super) trait Reducer: Send + Sync {
     fn rpc(&self) -> Rpc<(), ()>;
-    fn reduce(&self, replies: &[Bytes]) -> Result<Option<Bytes>>;
+    fn reduce(&self, replies: &[Bytes], named: bool) -> Result<Option<Bytes>>;
 }
 
 /// One engine's part in one broadcast.
@@ -67,24 +70,45 @@ pub(super) struct Node<'a> {
     pub scope: Scope,
     /// When the broadcast began, by this engine's clock.
     pub began: Time,
+    /// At the root, where no handler brings it.
+    pub trace: Option<TraceContext>,
 }
 
 pub(super) async fn from_root(
     view: &View,
     reducer: &dyn Reducer,
-    call: Bytes,
+    args: Bytes,
     scope: Scope,
+    trace: Option<TraceContext>,
 ) -> Result<Answer> {
     let (name, size, retries) = (view.next_broadcast(), view.size(), view.retries);
     let (ranks, idempotent) = (0..size, reducer.rpc().is_idempotent());
-    let request = Request { name, size, ranks, span: 0, again: false, retries, idempotent, call };
-    let node = Node { view, reducer, request: &request, began: scope.anchor.now(), scope };
+    let (header, named) = (zerocopy::transmute!(reducer.rpc().header()), reducer.rpc().is_named());
+    let request = Request {
+        name,
+        size,
+        ranks,
+        span: 0,
+        again: false,
+        retries,
+        idempotent,
+        header,
+        named,
+        args,
+    };
+    let node = Node { view, reducer, request: &request, began: scope.anchor.now(), scope, trace };
     node.merge(node.spread(0..size, false).await)
 }
 
 impl Node<'_> {
     /// The answers of `ranks`, in order.
     pub fn spread(&self, ranks: Range<u32>, again: bool) -> Boxed<'_, Vec<Answer>> {
+        if self.scope.is_over() {
+            let text = "the broadcast ended before this member was asked";
+            let error = Error::new(ErrorKind::TimedOut, text).with_fate(again);
+            let failures = ranks.map(|rank| (rank, Err(error.clone()))).collect();
+            return Box::pin(async { vec![Answer { value: None, failures }] });
+        }
         let step = (ranks.len() as u32).div_ceil(BRANCHES).max(1);
         let branch =
             |head: u32| Box::pin(self.branch(head..ranks.end.min(head + step), again)) as _;
@@ -98,7 +122,7 @@ impl Node<'_> {
             replies.extend(answer.value);
             failures.extend(answer.failures);
         }
-        Ok(Answer { value: self.reducer.reduce(&replies)?, failures })
+        Ok(Answer { value: self.reducer.reduce(&replies, self.request.named)?, failures })
     }
 
     async fn branch(&self, ranks: Range<u32>, again: bool) -> Vec<Answer> {
@@ -133,7 +157,8 @@ impl Node<'_> {
         let request = Request { ranks: ranks.clone(), span, again, ..self.request.clone() };
         let rpc = BROADCAST.service(self.view.id).shown_as(self.reducer.rpc().name());
         let rpc = if request.idempotent { rpc.idempotent() } else { rpc };
-        let call = head.call(rpc, &request).within(&self.scope);
+        let call = || head.call(rpc, &request).within(&self.scope);
+        let call = self.trace.map_or_else(call, |trace| trace.in_scope(call));
         drop(request);
         let answer = call.await.map_err(|error| match Error::from(error) {
             error if error.kind() == ErrorKind::UnknownRpc => {
@@ -153,8 +178,8 @@ impl Node<'_> {
     async fn until_silent(&self, head: &Peer) -> Result<Answer> {
         let patience = (self.scope.remaining() / PATIENCE).max(Duration::from_millis(1));
         while sleep(&self.scope, patience).await.is_ok() {
-            let ping = self.view.ping(head).urgent().timeout(patience);
-            if is_there(ping.await).is_err_and(|error| error.kind() == ErrorKind::TimedOut) {
+            let ping = head.ping().urgent().timeout(patience);
+            if ping.await.is_err_and(|error| error.kind() == ErrorKind::TimedOut) {
                 let name = self.reducer.rpc().name();
                 let text = format!(
                     "call \"{name}\" failed: the member answered no ping for {patience:?}; its \

@@ -8,13 +8,9 @@ use std::sync::{Arc, Mutex};
 use petasos_na::{Error, ErrorKind, Result};
 
 use crate::engine::{EngineHandle, Peer, Source};
-use crate::error::CallError;
-use crate::operation::Operation;
-use crate::rpc::Rpc;
 use crate::task::lock;
 
 const MAX_SIZE: usize = 1 << 20;
-pub(super) const PING: Rpc<(), ()> = Rpc::new("petasos.group.ping").idempotent();
 
 pub(super) enum Members {
     Folder(PathBuf),
@@ -87,18 +83,6 @@ impl View {
     /// The name of a new broadcast.
     pub fn next_broadcast(&self) -> (u128, u64) {
         (self.shared.origin, self.shared.count.fetch_add(1, Ordering::Relaxed))
-    }
-
-    pub fn ping(&self, member: &Peer) -> Operation<(), CallError> {
-        member.call(PING.service(self.id), &())
-    }
-}
-
-/// Whether a ping found a server, which need not have joined.
-pub(super) fn is_there(answer: Result<(), CallError>) -> Result<()> {
-    match answer {
-        Err(error) if error.kind() != Some(ErrorKind::UnknownRpc) => Err(error.into()),
-        _ => Ok(()),
     }
 }
 

@@ -64,16 +64,16 @@ impl EngineHandle {
         F: FnOnce(StreamSender<T, E>, A) -> Fut + Clone + Send + 'static,
         Fut: Future<Output = Result<(), E>> + Send + 'static,
     {
-        let (table, items) = (Table::of(self)?, rpc.cast());
+        let (table, items) = (Table::of(self)?, rpc.cast::<(), T, E>());
         // A refusal is no handler's error, which would count as having run.
-        let opening: Rpc<(StreamId, A), Result<()>> = rpc.cast();
-        self.register(opening, async move |call: Call, (id, args)| {
+        let opening: Rpc<(StreamId, bool, A), Result<()>> = rpc.cast();
+        self.register(opening, async move |call: Call, (id, named, args)| {
             let (outlet, place) = match open(table, &call, id).await {
                 Ok(opened) => opened,
                 Err(refusal) => return Ok(Err(refusal)),
             };
             let (sender, started) =
-                (StreamSender { rpc: items, outlet }, Arc::new(Watch::new(false)));
+                (StreamSender { rpc: items.named_if(named), outlet }, Arc::new(Watch::new(false)));
             let run = Run {
                 sender: sender.clone(),
                 started: started.clone(),

@@ -29,6 +29,12 @@ impl Scope {
         self.deadline - self.anchor.now()
     }
 
+    /// Whether its time is up, or the call that it is part of is cancelled.
+    pub fn is_over(&self) -> bool {
+        self.remaining().is_zero()
+            || self.terms.parent.is_some_and(|parent| self.anchor.check(&parent).is_err())
+    }
+
     /// Whether a handler may be waiting for it.
     pub fn is_nested(&self) -> bool {
         self.terms.depth() > 0

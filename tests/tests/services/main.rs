@@ -5,6 +5,7 @@ mod groups;
 mod processes;
 mod restarts;
 mod streams;
+mod wire;
 
 use std::time::Duration;
 

@@ -141,3 +141,35 @@ fn no_call_runs_twice_or_against_its_error_while_links_break() {
     };
     assert_eq!([1, 2, 3, 4].map(run), [1, 2, 3, 4].map(run));
 }
+
+#[test]
+fn handler_that_holds_the_only_worker_can_have_a_file_read() {
+    const OUTER: Rpc<(), ()> = Rpc::new("test.outer");
+    let builder = Engine::builder().listen("shm://").configure(|config| config.workers = 1);
+    let (folder, engine) = (tempfile::tempdir().unwrap(), builder.build().unwrap());
+    let path = folder.path().join("addr");
+    addr_file::write(&path, engine.addr()).unwrap();
+    let peer = engine.peer_from_file(path).unwrap();
+    engine.register(NOTE, async |_, _| Ok(())).unwrap();
+    engine.register_blocking(OUTER, move |_, ()| Ok(peer.call(NOTE, &0).wait()?)).unwrap();
+    engine.local_peer().unwrap().call(OUTER, &()).wait().unwrap();
+}
+
+#[test]
+fn retries_end_with_their_call_or_their_engine() {
+    const OUTER: Rpc<(), ()> = Rpc::new("test.outer");
+    let sim = Sim::new(1);
+    let engine = sim.engine().build().unwrap();
+    let peer = engine.peer("sim://nobody").unwrap().retrying();
+    let endless = peer.call(NOTE, &0).timeout(1000 * SECOND).start();
+    engine.register(OUTER, async move |_, ()| Ok(peer.call(NOTE, &0).await?)).unwrap();
+    let outer = || engine.local_peer().unwrap().call(OUTER, &());
+    let (_expired, cancelled) = (outer().timeout(SECOND).start(), outer().start());
+    sim.sleep(SECOND / 2).unwrap();
+    assert_eq!(engine.stats().counters.serving, 2);
+    drop(cancelled);
+    sim.sleep(SECOND).unwrap();
+    assert_eq!(engine.stats().counters.serving, 0);
+    drop(engine);
+    assert_eq!(endless.wait().unwrap_err().kind(), Some(ErrorKind::ShutDown));
+}

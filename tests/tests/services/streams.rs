@@ -159,3 +159,29 @@ fn stream_is_whole_or_fails_after_a_prefix_while_links_break() {
     };
     assert_eq!([1, 2, 3].map(run), [1, 2, 3].map(run));
 }
+
+#[test]
+fn handler_runs_on_the_spawner_and_subscriber_under_tokio() {
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let handle = runtime.handle().clone();
+    let server = Engine::builder().listen("tcp://").spawner(move |task| drop(handle.spawn(task)));
+    let (server, client) = (server.build().unwrap(), Engine::new().unwrap());
+    let count = async |sender: StreamSender<_>, end| {
+        for number in 0..end {
+            // This panics outside tokio.
+            tokio::time::sleep(SECOND / 1000).await;
+            sender.send(&(number, Bytes::default())).await?;
+        }
+        Ok(())
+    };
+    server.register_stream(COUNT, count).unwrap();
+    let subscribe = client.peer(server.addr()).unwrap().subscribe(COUNT, &3);
+    let task = runtime.spawn(async {
+        let (mut items, mut seen) = (subscribe.await.unwrap(), Vec::new());
+        while let Some((number, _)) = items.next().await.unwrap() {
+            seen.push(number);
+        }
+        seen
+    });
+    assert_eq!(runtime.block_on(task).unwrap(), [0, 1, 2]);
+}
