@@ -89,7 +89,7 @@ impl Access {
         operands: [u64; 2],
     ) -> Self {
         let action = Action::Atomic { op, width, offset, operands };
-        Self { owner: handle.owner, key: handle.key, action }
+        Self { owner: handle.owner(), key: handle.key(), action }
     }
 
     /// Moves bytes between `handle` and `local`. Each range is checked against both.
@@ -104,10 +104,10 @@ impl Access {
             error.context(if direction == Direction::Pull { "pull failed" } else { "push failed" })
         })?;
         let len = extents.iter().fold(0, |sum, extent| extent.len.saturating_add(sum));
-        let (local, remote) = (local.kind(), handle.kind);
+        let (local, remote) = (local.kind(), handle.kind());
         let facts = Facts { direction, len, local, remote, carried: false, forced: part.method };
         let action = Action::Copy { extents, checksum: part.checksum, facts };
-        Ok(Self { owner: handle.owner, key: handle.key, action })
+        Ok(Self { owner: handle.owner(), key: handle.key(), action })
     }
 
     /// Does a pull here and now, if its bytes came with `handle` for `task` and the plan for a link
@@ -120,7 +120,8 @@ impl Access {
         local: &mut Memory,
     ) -> bool {
         if let Action::Copy { extents, checksum: false, facts } = &self.action
-            && let Some((bytes, start)) = handle.inline.carried(task)
+            && let Some(bytes) = handle.carried(task)
+            && let Ok((start, _)) = handle.locate(..)
             && let facts @ Facts { direction: Direction::Pull, .. } =
                 (Facts { carried: true, ..*facts })
             && let Ok((Method::Inline, reason)) = facts.plan(direct().ok_or(""))
@@ -161,7 +162,7 @@ fn extents(
     };
     let Some(ranges) = &part.ranges else {
         let len =
-            if direction == Direction::Pull { handle.len } else { size.saturating_sub(part.at) };
+            if direction == Direction::Pull { handle.size() } else { size.saturating_sub(part.at) };
         return Ok(smallvec![extent(0..len, 0)?]);
     };
     let mut all = SmallVec::new();

@@ -88,8 +88,7 @@ impl Facts {
                 Err(Error::new(ErrorKind::Unsupported, text))
             });
         }
-        // A threshold of 0 is a provider's wish to see every transfer.
-        let inline = self.carried && !link.is_ok_and(|direct| direct.threshold == 0);
+        let inline = self.carried && !link.is_ok_and(|direct| direct.sees_every_transfer());
         Ok(match (link, self.direction) {
             _ if self.is_staged() => (Method::Staged, "the CPU cannot address one side"),
             _ if inline => (Method::Inline, "the bytes came with the call"),

@@ -31,6 +31,9 @@
 //! | call | [`EngineHandle::peer`], [`Peer::call`], [`Operation`], [`CallError`] |
 //! | offer memory | [`EngineHandle::expose_read`], [`EngineHandle::expose_write`] |
 //! | move a peer's memory | [`Call::pull`], [`Call::push`], [`Call::pull_chunks`], [`Pool`] |
+//! | outlast a server's restart | [`EngineHandle::peer_from_file`], [`Peer::retrying`] |
+//! | use several servers | [`Group`], [`Broadcast`] |
+//! | reply with a stream | [`EngineHandle::register_stream`], [`Peer::subscribe`] |
 //! | see what a server does | [`status`], [`EngineHandle::stats`], [`TraceContext`] |
 //! | test with faults | [`Sim`] |
 //!
@@ -50,8 +53,10 @@ mod counters;
 mod engine;
 mod envelope;
 mod error;
+mod group;
 mod limits;
 mod memory;
+mod message;
 #[cfg(feature = "metrics")]
 pub mod metrics;
 mod operation;
@@ -59,6 +64,9 @@ mod reactor;
 mod rpc;
 mod session;
 pub mod status;
+mod steps;
+mod stream;
+mod task;
 mod trace;
 
 #[cfg(feature = "cuda")]
@@ -82,6 +90,7 @@ pub use crate::engine::{
     Stats,
 };
 pub use crate::error::CallError;
+pub use crate::group::{Broadcast, Group, Reduced};
 pub use crate::limits::Limits;
 pub use crate::memory::{
     Chunk, ExposedAtomics, ExposedRead, ExposedWrite, NextChunk, Pool, PullChunks, PushChunks,
@@ -90,4 +99,5 @@ pub use crate::memory::{
 pub use crate::operation::{Operation, Pending};
 pub use crate::rpc::Rpc;
 pub use crate::session::{PeerId, PeerInfo};
+pub use crate::stream::{StreamSender, Streaming, Subscription};
 pub use crate::trace::TraceContext;

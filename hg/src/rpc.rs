@@ -24,6 +24,7 @@ use crate::codec::Encoding;
 pub struct Rpc<A, R, E = Error> {
     name: &'static str,
     header: Header,
+    idempotent: bool,
     encoding: Encoding,
     max_calls: Option<usize>,
     types: PhantomData<Types<A, R, E>>,
@@ -66,8 +67,19 @@ pub(crate) const APPLICATION_ERROR: u8 = 1;
 impl<A, R, E> Rpc<A, R, E> {
     /// The RPC of this name, at version 1, in service 0.
     pub const fn new(name: &'static str) -> Self {
-        let header = Header { id: U64::new(fnv1a(name)), service: U16::ZERO, version: U16::new(1) };
-        Self { name, header, encoding: Encoding::Positional, max_calls: None, types: PhantomData }
+        let header = Header {
+            id: U64::new(fnv1a(name.as_bytes())),
+            service: U16::ZERO,
+            version: U16::new(1),
+        };
+        Self {
+            name,
+            header,
+            encoding: Encoding::Positional,
+            idempotent: false,
+            max_calls: None,
+            types: PhantomData,
+        }
     }
 
     /// The same RPC at another version. A server answers only the versions that it has registered,
@@ -116,6 +128,14 @@ impl<A, R, E> Rpc<A, R, E> {
         self
     }
 
+    /// The same RPC, declared harmless to run twice. A [retrying](crate::Peer::retrying) peer then
+    /// repeats a call of it even if that may have run. Only the caller needs to know.
+    #[must_use]
+    pub const fn idempotent(mut self) -> Self {
+        self.idempotent = true;
+        self
+    }
+
     /// Its name.
     pub const fn name(&self) -> &'static str {
         self.name
@@ -134,13 +154,51 @@ impl<A, R, E> Rpc<A, R, E> {
         self.max_calls
     }
 
+    pub(crate) const fn is_idempotent(&self) -> bool {
+        self.idempotent
+    }
+
+    /// The same RPC with other types.
+    pub(crate) const fn cast<B, S, F>(self) -> Rpc<B, S, F> {
+        Rpc {
+            name: self.name,
+            header: self.header,
+            encoding: self.encoding,
+            idempotent: self.idempotent,
+            max_calls: self.max_calls,
+            types: PhantomData,
+        }
+    }
+
+    /// The same RPC, never to be repeated once it may have run.
+    pub(crate) const fn at_most_once(mut self) -> Self {
+        self.idempotent = false;
+        self
+    }
+
+    /// The same RPC, under another name in the caller's errors.
+    pub(crate) const fn shown_as(mut self, name: &'static str) -> Self {
+        self.name = name;
+        self
+    }
+
+    /// The same RPC as a peer has called it.
+    pub(crate) const fn named_if(mut self, named: bool) -> Self {
+        self.encoding = if named { Encoding::Named } else { Encoding::Positional };
+        self
+    }
+
+    pub(crate) const fn is_named(&self) -> bool {
+        matches!(self.encoding, Encoding::Named)
+    }
+
     pub(crate) const fn encoding(&self) -> Encoding {
         self.encoding
     }
 }
 
-const fn fnv1a(name: &str) -> u64 {
-    let (mut hash, mut rest) = (0xcbf2_9ce4_8422_2325_u64, name.as_bytes());
+pub(crate) const fn fnv1a(bytes: &[u8]) -> u64 {
+    let (mut hash, mut rest) = (0xcbf2_9ce4_8422_2325_u64, bytes);
     while let [byte, tail @ ..] = rest {
         (hash, rest) = ((hash ^ *byte as u64).wrapping_mul(0x100_0000_01b3), tail);
     }

@@ -15,6 +15,8 @@ mod addr;
 pub mod copy;
 mod error;
 #[cfg(feature = "unstable-provider")]
+mod exclusive;
+#[cfg(feature = "unstable-provider")]
 pub mod fork;
 #[cfg(feature = "unstable-provider")]
 pub mod frame;
@@ -40,6 +42,7 @@ pub use units::parse_size;
 #[cfg(feature = "unstable-provider")]
 pub use {
     error::{as_handler_error, check_room, out_of_memory},
+    exclusive::Exclusive,
     payload::Payload,
     units::{Size, duration, size},
     unwind::catch,

@@ -30,8 +30,11 @@ pages! {
     configuration "docs/configuration.md"
     cores "docs/cores.md"
     evolution "docs/evolution.md"
+    groups "docs/groups.md"
     guide "docs/guide.md"
     insight "docs/insight.md"
+    restarts "docs/restarts.md"
     simulation "docs/simulation.md"
     slow_work "docs/slow-work.md"
+    streams "docs/streams.md"
 }

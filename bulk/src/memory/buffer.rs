@@ -20,6 +20,13 @@ pub trait Writable: Send + Sized + 'static + sealed::Writable {}
 impl<B: Send + Sync + 'static + sealed::Readable> Readable for B {}
 impl<B: Send + 'static + sealed::Writable> Writable for B {}
 
+/// Copies `bytes` to the start of `buffer`, if that is one piece and long enough. Returns whether it did.
+#[inline]
+pub fn fill<B: Writable>(buffer: &mut B, bytes: &[u8]) -> bool {
+    let start = buffer.as_one_piece().and_then(|piece| piece.get_mut(..bytes.len()));
+    start.map(|start| start.copy_from_slice(bytes)).is_some()
+}
+
 /// Several buffers that act as one, end to end. Some may be empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Segments<B>(Vec<B>);
@@ -72,6 +79,11 @@ pub(crate) mod sealed {
 
     pub trait Writable: Sized {
         fn layout_mut(&mut self) -> super::Layout<Self>;
+
+        /// Its bytes, if they lie in one piece.
+        fn as_one_piece(&mut self) -> Option<&mut [u8]> {
+            None
+        }
     }
 }
 
@@ -84,6 +96,11 @@ impl<B: AsRef<[u8]>> sealed::Readable for B {
 impl<B: AsMut<[u8]>> sealed::Writable for B {
     fn layout_mut(&mut self) -> Layout<Self> {
         Layout::Host(smallvec![Span::of_mut(self.as_mut())])
+    }
+
+    #[inline]
+    fn as_one_piece(&mut self) -> Option<&mut [u8]> {
+        Some(self.as_mut())
     }
 }
 

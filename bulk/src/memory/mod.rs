@@ -15,7 +15,7 @@ use std::{fmt, io};
 use petasos_na::provider::Span;
 use smallvec::SmallVec;
 
-pub use self::buffer::{Readable, Segments, Writable};
+pub use self::buffer::{Readable, Segments, Writable, fill};
 #[cfg(feature = "cuda")]
 pub use self::cuda::CudaMemory;
 pub use self::held::{Frozen, for_reading, for_writing, take_back};
@@ -129,13 +129,9 @@ impl Memory {
     }
 
     /// A copy of the bytes, if they are in host memory.
-    pub(crate) fn copy(&self) -> Option<Arc<[u8]>> {
+    pub(crate) fn copy(&self) -> Option<Vec<u8>> {
         let runs: SmallVec<[_; 1]> = self.runs(0, self.len as usize).collect();
-        match runs[..] {
-            [] => None,
-            [only] => Some(only.into()),
-            ref several => Some(several.concat().into()),
-        }
+        (!runs.is_empty()).then(|| runs.concat())
     }
 
     /// A second view of exposed memory, for another core.

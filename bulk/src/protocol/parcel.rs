@@ -9,7 +9,6 @@ use super::regions::RegionId;
 use super::resources::Resources;
 use crate::access::{Access, Selection};
 use crate::handle::Handle;
-use crate::inline::Inline;
 use crate::key::{Key, Permission};
 use crate::memory::{MemoryKind, for_reading, for_writing};
 use crate::offers::{Offer, Offers};
@@ -77,7 +76,7 @@ impl Transfers {
             // Its pages are not touched until the bytes come.
             buffer = u8::new_vec_zeroed(len).map_err(|_| out_of_memory(len))?;
         }
-        let handle = Handle::new(path.incarnation, None, key, MemoryKind::Host, Inline::default());
+        let handle = Handle::new(path.incarnation, "", key, MemoryKind::Host, Permission::Read);
         let all = Selection { ranges: Some(vec![(0..len as u64, 0)]), ..Selection::default() };
         let mut local = for_writing(buffer);
         local.is_parcel = true;

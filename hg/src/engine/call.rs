@@ -62,6 +62,7 @@ impl Call {
     /// The caller, to call back over the same link. It need not listen.
     pub fn peer(&self) -> Peer {
         Peer::new((self.engine().0.anchor.clone(), Target::Link(self.caller().link)))
+            .of(self.engine())
     }
 
     /// The time until its deadline.
@@ -90,7 +91,13 @@ impl Call {
     fn route(&self) -> Route {
         let Caller { engine, info } = &*self.caller;
         let (anchor, target) = (engine.0.anchor.clone(), Target::Link(info.link));
-        Route { anchor, target, incarnation: Some(info.incarnation), parent: Some(self.parent) }
+        Route {
+            anchor,
+            target,
+            incarnation: Some(info.incarnation),
+            parent: Some(self.parent),
+            takes_carried: !info.sees_every_transfer,
+        }
     }
 }
 

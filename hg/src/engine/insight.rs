@@ -133,6 +133,7 @@ mod tests {
         let askers = askers.map(|(scheme, location, uid)| PeerInfo {
             link: Table::<LinkId, ()>::default().insert(()),
             incarnation: 0,
+            sees_every_transfer: false,
             addr: Default::default(),
             remote: Endpoint::new(scheme, location),
             credentials: uid.map(|uid| Credentials { uid, pid: 7 }),

@@ -1,14 +1,15 @@
 //! Handing one step to the workers.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use petasos_na::provider::ErrorExt;
-use petasos_na::{Error, ErrorKind, catch};
+use petasos_na::{Error, ErrorKind, Exclusive, Result, catch};
 
 use crate::operation::{Operation, Work, failure};
 use crate::reactor::state::{Outcome, Step};
 use crate::reactor::{Anchor, World, context};
 use crate::trace::Scope;
+use crate::{steps, task};
 
 pub(crate) fn offload<T: Send + 'static>(
     anchor: &Arc<Anchor>,
@@ -28,10 +29,22 @@ pub(crate) fn offload<T: Send + 'static>(
         let _ = reactor.with_state(|state| state.finish(id, result));
     });
     let step = Step { run, from_worker: context::role().worker_of.is_some() };
-    Operation::new(anchor, Work::Step(Box::new(Mutex::new(step))), |outcome, _| match outcome {
+    Operation::new(anchor, Work::Step(Exclusive::new(step)), |outcome, _| match outcome {
         Outcome::Output(output) => {
             output.downcast().map(|it| *it).map_err(|it| failure(Outcome::Output(it)))
         }
         other => Err(failure(other)),
     })
+}
+
+/// The same for a step of the library's own, for which any handler may be waiting. A simulation runs
+/// it in place, so that a seed still fixes the run.
+pub(super) async fn offload_own<T: Send + 'static>(
+    scope: &task::Scope,
+    step: impl FnOnce() -> T + Send + 'static,
+) -> Result<T> {
+    match scope.anchor.world {
+        Some(_) => Ok(step()),
+        None => steps::bounded(scope, offload(&scope.anchor, step).urgent().start()).await?,
+    }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use petasos_bulk::memory::{self, Borrowed, Frozen, Memory, Readable, Writable};
 use petasos_bulk::protocol::Permission;
-use petasos_bulk::{BulkConfig, Handle, Inline, Method, RemoteRead, RemoteWrite, Typed};
+use petasos_bulk::{BulkConfig, Handle, Method, RemoteRead, RemoteWrite, Typed, inline_copy};
 use petasos_na::{Error, Result};
 
 use crate::operation::{Exposure, Finish, Operation, Work, failure, nothing};
@@ -26,14 +26,14 @@ pub(super) struct Exposed {
 impl Exposed {
     pub fn new(anchor: &Arc<Anchor>, memory: Box<Memory>, permission: Permission) -> Result<Self> {
         let (settings, kind) = (&anchor.settings, memory.kind());
-        let (inline, _copy) = Inline::offer(&memory, settings.config.bulk.inline_limit);
+        let BulkConfig { pull_method, push_method, inline_limit, .. } = settings.config.bulk;
+        let data = inline_copy(&memory, inline_limit);
         let (region, key) = anchor.lock()?.state.expose(memory, permission)?;
-        let handle =
-            Handle::new(settings.incarnation, settings.addr_text.clone(), key, kind, inline);
+        let mut handle =
+            Handle::new(settings.incarnation, &settings.addr_text, key, kind, permission);
         // An engine that is told to keep to messages lends only when it is asked to.
-        let BulkConfig { pull_method, push_method, .. } = settings.config.bulk;
         let method = if permission == Permission::Read { pull_method } else { push_method };
-        let handle = handle.offered(method != Some(Method::Messages));
+        let _copy = handle.accompany(method != Some(Method::Messages), data.as_deref());
         Ok(Self { exposure: Exposure { anchor: anchor.clone(), region }, handle, _copy })
     }
 

@@ -3,10 +3,10 @@
 use std::fmt;
 
 use petasos_bulk::{Host, Need, PoolBuf, Stock, WeakStock};
-use petasos_na::Result;
 use petasos_na::provider::Arena;
+use petasos_na::{Exclusive, Result};
 
-use crate::operation::{Operation, Work, failure};
+use crate::operation::{Operation, Wish, Work, failure};
 use crate::reactor::state::{Outcome, Parent, claim};
 use crate::reactor::{Anchors, context};
 
@@ -63,7 +63,7 @@ impl Pool {
     pub(super) fn wait_for(&self, need: Need, holder: Option<u64>) -> Operation<PoolBuf> {
         Operation::new(
             self.anchors.local(),
-            Work::Buffer(self.stock.clone(), need, holder),
+            Work::Buffer(Wish { stock: self.stock.clone(), need, holder }, Exclusive::new),
             |outcome, _| match outcome {
                 Outcome::Buffer(buffer) => Ok(buffer),
                 other => Err(failure(other)),

@@ -17,6 +17,8 @@ pub(crate) struct Route {
     /// The incarnation at `target`, if that is known without asking.
     pub incarnation: Option<u64>,
     pub parent: Option<Parent>,
+    /// Whether it is known that the planner takes the bytes that came with `parent`, if there are any.
+    pub takes_carried: bool,
 }
 
 impl Route {

@@ -2,18 +2,18 @@
 
 use std::fmt;
 use std::future::IntoFuture;
-use std::marker::PhantomData;
 use std::ops::Range;
 use std::time::Duration;
 
 use petasos_bulk::memory::{self, Memory, Readable, Writable};
-use petasos_bulk::{Access, Handle, Method, RemoteRead, RemoteWrite, Selection, Typed};
+use petasos_bulk::{Access, BulkConfig, Handle, Method, RemoteRead, RemoteWrite, Selection, Typed};
 use petasos_na::provider::{Direction, Time};
-use petasos_na::{Error, Result, out_of_memory};
+use petasos_na::{Error, Exclusive, Result, log, out_of_memory};
+use tracing::Level;
 
 use super::Route;
 use super::expose::take_back;
-use crate::operation::{Pending, detached};
+use crate::operation::{Pending, Progress, detached};
 use crate::reactor::state::{Post, Started, Terms};
 use crate::reactor::{context, wait};
 
@@ -24,40 +24,70 @@ use crate::reactor::{context, wait};
 /// buffer until nothing can touch it, and then drops it, which returns a pool's buffer to its pool.
 #[must_use = "a transfer does nothing until .await, .wait() or .start()"]
 pub struct Transfer<B> {
-    local: Box<Memory>,
+    buffer: Exclusive<B>,
+    side: Side<B>,
     spec: Spec,
-    buffer: PhantomData<fn(B) -> B>,
+}
+
+/// What the local buffer is for, with what only its type's bounds can do.
+enum Side<B> {
+    Source(fn(B) -> Box<Memory>),
+    /// With what copies bytes to its start, as [`memory::fill`] does.
+    Target(fn(B) -> Box<Memory>, fn(&mut B, &[u8]) -> bool),
 }
 
 struct Spec {
     route: Route,
     handle: Handle,
-    direction: Direction,
+    /// `None` while none has been set.
+    options: Option<Box<Options>>,
+}
+
+struct Options {
     part: Selection,
     terms: Terms,
-    /// Why it cannot start, if one of its options says so.
+    /// Why it cannot start, if one of them says so.
     flaw: Option<Error>,
 }
 
 impl<B: Writable> Transfer<B> {
     #[inline]
     pub(crate) fn pull(route: Route, from: &RemoteRead, into: B) -> Self {
-        let spec = Spec::new(route, from.as_handle(), Direction::Pull);
-        Self { local: memory::for_writing(into), spec, buffer: PhantomData }
+        let spec = Spec { route, handle: from.as_handle().clone(), options: None };
+        Self {
+            buffer: Exclusive::new(into),
+            side: Side::Target(memory::for_writing, memory::fill),
+            spec,
+        }
     }
 }
 
 impl<B: Readable> Transfer<B> {
     pub(crate) fn push(route: Route, from: B, into: &RemoteWrite) -> Self {
-        let spec = Spec::new(route, into.as_handle(), Direction::Push);
-        Self { local: memory::for_reading(from).0, spec, buffer: PhantomData }
+        let spec = Spec { route, handle: into.as_handle().clone(), options: None };
+        Self {
+            buffer: Exclusive::new(from),
+            side: Side::Source(|it| memory::for_reading(it).0),
+            spec,
+        }
+    }
+}
+
+impl<B> Transfer<B> {
+    fn direction(&self) -> Direction {
+        if let Side::Source(_) = self.side { Direction::Push } else { Direction::Pull }
+    }
+
+    fn options(&mut self) -> &mut Options {
+        let (direction, Spec { route, options, .. }) = (self.direction(), &mut self.spec);
+        options.get_or_insert_with(|| Box::new(Options::new(route, direction)))
     }
 }
 
 impl<B: Send + 'static> Transfer<B> {
     /// Begins at this offset of the local buffer.
     pub fn at(mut self, offset: u64) -> Self {
-        self.spec.part.at = offset;
+        self.options().part.at = offset;
         self
     }
 
@@ -67,40 +97,55 @@ impl<B: Send + 'static> Transfer<B> {
         let mut list = Vec::new();
         let pushed =
             ranges.into_iter().try_for_each(|range| list.try_reserve(1).map(|()| list.push(range)));
-        self.spec.flaw = pushed.err().map(|_| out_of_memory(2 * size_of_val(&list[..])));
-        self.spec.part.ranges = Some(list);
+        self.options().flaw = pushed.err().map(|_| out_of_memory(2 * size_of_val(&list[..])));
+        self.options().part.ranges = Some(list);
         self
     }
 
     /// Forces a method. An impossible one is an error before any byte moves.
     pub fn method(mut self, method: Method) -> Self {
-        self.spec.part.method = Some(method);
+        self.options().part.method = Some(method);
         self
     }
 
     /// Sets whether a CRC-32 of the bytes at both ends is compared.
     pub fn checksum(mut self, checksum: bool) -> Self {
-        self.spec.part.checksum = checksum;
+        self.options().part.checksum = checksum;
         self
     }
 
     /// As [`Operation::timeout`](crate::Operation::timeout).
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.spec.terms.timeout = Some(Time::nanos_in(timeout));
+        self.options().terms.timeout = Some(Time::nanos_in(timeout));
         self
     }
 
     /// As [`Operation::detach`](crate::Operation::detach).
     pub fn detach(mut self) -> Self {
-        self.spec.terms = detached(self.spec.terms);
+        self.options().terms = detached(self.options().terms);
         self
     }
 
     /// As [`Operation::start`](crate::Operation::start).
     #[inline]
     pub fn start(self) -> Pending<B> {
-        let started = self.spec.post(self.local);
-        Pending::new(self.spec.route.anchor, started, take_back)
+        let (direction, Self { mut buffer, side, spec }) = (self.direction(), self);
+        let progress = match side {
+            Side::Target(_, fill)
+                if spec.carried().is_some_and(|bytes| fill(buffer.get_mut(), bytes)) =>
+            {
+                Progress::Ready(buffer)
+            }
+            Side::Source(view) | Side::Target(view, _) => {
+                match spec.post(direction, view(buffer.into_inner())) {
+                    Ok(Started::Posted(id)) => Progress::Posted(id),
+                    Ok(Started::Ready(local)) => memory::take_back(local)
+                        .map_or(Progress::Over, |it| Progress::Ready(Exclusive::new(it))),
+                    Err(_) => Progress::Over,
+                }
+            }
+        };
+        Pending::new(spec.route.anchor, progress, take_back)
     }
 
     /// As [`Operation::wait`](crate::Operation::wait).
@@ -110,30 +155,49 @@ impl<B: Send + 'static> Transfer<B> {
     }
 }
 
-impl Spec {
-    #[inline]
-    fn new(route: Route, handle: &Handle, direction: Direction) -> Self {
+impl Options {
+    fn new(route: &Route, direction: Direction) -> Self {
         let config = route.anchor.bulk_config();
         let method =
             if direction == Direction::Pull { config.pull_method } else { config.push_method };
         let part = Selection { method, checksum: config.checksum, ..Selection::default() };
-        Self {
-            terms: context::terms(route.parent),
-            route,
-            handle: handle.clone(),
-            direction,
-            part,
-            flaw: None,
-        }
+        Self { part, terms: context::terms(route.parent), flaw: None }
+    }
+}
+
+impl Spec {
+    /// The bytes of a pull, if they came with its call and no option or setting leaves anything to plan.
+    #[inline]
+    fn carried(&self) -> Option<&[u8]> {
+        let Self {
+            route: Route { anchor, parent, takes_carried: true, .. },
+            handle,
+            options: None,
+        } = self
+        else {
+            return None;
+        };
+        let BulkConfig { pull_method: None, checksum: false, .. } = anchor.bulk_config() else {
+            return None;
+        };
+        handle.carried(parent.as_ref()?.task()).filter(|_| {
+            // The planner says what it does, if anyone listens.
+            anchor.has_just_begun(&context::terms(*parent))
+                && !log::is_wanted(Level::DEBUG)
+                && context::may_be_eager()
+        })
     }
 
-    fn post(&self, local: Box<Memory>) -> Started {
-        let Self { route, handle, direction, part, terms, flaw } = self;
+    #[inline(never)]
+    fn post(&self, direction: Direction, local: Box<Memory>) -> Result<Started<Box<Memory>>> {
+        let (Self { route, handle, options }, defaults) =
+            (self, Options::new(&self.route, direction));
+        let Options { part, terms, flaw } = options.as_deref().unwrap_or(&defaults);
         let access =
-            flaw.clone().map_or_else(|| Access::copy(*direction, handle, &local, part), Err);
+            flaw.clone().map_or_else(|| Access::copy(direction, handle, &local, part), Err);
         // Only this keeps the way to another owner until the transfer has its link.
         let owner = route.owner(handle);
-        let started = route.anchor.with_state(|state| {
+        route.anchor.with_state(|state| {
             let post = Post::new(state, terms);
             match (access, &owner) {
                 (Ok(access), Ok((_, target))) => {
@@ -144,8 +208,7 @@ impl Spec {
                 }
                 (Err(error), _) => Started::Posted(post.refuse(error, local)),
             }
-        });
-        started.unwrap_or(Started::Over)
+        })
     }
 }
 
@@ -161,10 +224,9 @@ impl<B: Send + 'static> IntoFuture for Transfer<B> {
 
 impl<B> fmt::Debug for Transfer<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Spec { direction, handle, .. } = &self.spec;
         f.debug_struct("Transfer")
-            .field("direction", direction)
-            .field("remote", handle)
+            .field("direction", &self.direction())
+            .field("remote", &self.spec.handle)
             .finish_non_exhaustive()
     }
 }

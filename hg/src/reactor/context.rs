@@ -27,6 +27,8 @@ thread_local! {
         const { Cell::new(Role { must_not_block: false, driving: None, worker_of: None }) };
     /// What is left of [`EAGER`].
     static EAGERNESS: Cell<u8> = const { Cell::new(EAGER) };
+    /// Whether [`PARENT`] is in the step with which its dispatch began it.
+    static DISPATCHING: Cell<bool> = const { Cell::new(false) };
 }
 
 #[inline]
@@ -38,6 +40,12 @@ pub(crate) fn role() -> Role {
 #[inline]
 pub(crate) fn parent() -> Option<Parent> {
     PARENT.get()
+}
+
+/// Whether this thread is in the first step of the handler of `call`.
+#[inline]
+pub(super) fn is_dispatching(call: &Parent) -> bool {
+    DISPATCHING.get() && parent().is_some_and(|it| it.task() == call.task())
 }
 
 /// A number for this thread. Threads get them one after another, as they first ask.
@@ -76,6 +84,7 @@ impl Drop for Restore {
 #[inline]
 fn enter(parent: Option<Parent>, role: Role) -> Restore {
     EAGERNESS.set(EAGER);
+    DISPATCHING.set(false);
     Restore(PARENT.replace(parent), ROLE.replace(role))
 }
 
@@ -89,6 +98,7 @@ pub(crate) fn enter_async(call: &Parent) -> Restore {
 #[inline]
 pub(crate) fn switch_to(call: Option<&Parent>) {
     PARENT.set(call.copied());
+    DISPATCHING.set(call.is_some());
     EAGERNESS.set(EAGER);
 }
 

@@ -45,7 +45,9 @@ use self::listeners::{listen_on_all, open, split_all};
 use self::lock::{Lock, Locked, Peek};
 pub(crate) use self::pinning::Pinning;
 use self::relay::Relay;
-use self::state::{Clock, Commons, Parent, Runnable, Served, Shutdown, State, Verdict, closed};
+use self::state::{
+    Clock, Commons, Parent, Runnable, Served, Shutdown, State, Terms, Verdict, closed,
+};
 use self::team::Team;
 use self::workers::Workers;
 pub(crate) use self::world::World;
@@ -69,8 +71,8 @@ pub(crate) struct Settings {
     /// The random number that tells this engine from any other, and from its own restart.
     pub incarnation: u64,
     pub addr: Addr,
-    /// The same as handles carry it, unless it is empty.
-    pub addr_text: Option<Arc<str>>,
+    /// The same as handles carry it.
+    pub addr_text: String,
     pub config: Config,
     transports: Box<dyn Transports>,
 }
@@ -133,7 +135,7 @@ impl Reactor {
             petasos_na::log::emit_deferred();
             let ((incarnation, addr), identity) = (identity?, &mut state.links().identity);
             (identity.incarnation, identity.addr) = (incarnation, addr.clone());
-            let addr_text = (!addr.is_empty()).then(|| addr.to_string().into());
+            let addr_text = addr.to_string();
             let driver = Driver::new(if config.spin { Duration::MAX } else { config.spin_time });
             let config = config.clone();
             let team = team.clone().zip(Some(reactors.len()));
@@ -243,6 +245,18 @@ impl Reactor {
         let state = &mut self.peek()?.state;
         state.read_clock();
         state.check(call.deadline, call.serial)
+    }
+
+    /// Whether work on these terms may start, as far as that can be told without the lock. It can be for
+    /// a call's handler in its first step: the round that admitted that call has made sure of the rest.
+    #[inline]
+    pub fn has_just_begun(&self, terms: &Terms) -> bool {
+        let is_fresh = |call: Parent| {
+            call.reactor == self.number
+                && context::is_dispatching(&call)
+                && !self.clock.may_have_reached(call.deadline)
+        };
+        terms.timeout.is_none() && terms.parent.is_some_and(is_fresh)
     }
 
     /// Sends what has been posted.

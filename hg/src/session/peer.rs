@@ -38,6 +38,8 @@ pub struct PeerInfo {
     pub(crate) addr: Addr,
     pub(crate) remote: Endpoint,
     pub(crate) credentials: Option<Credentials>,
+    /// Whether its provider wants to see even the transfers whose bytes have come already.
+    pub(crate) sees_every_transfer: bool,
 }
 
 impl PeerInfo {

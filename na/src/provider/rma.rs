@@ -50,6 +50,13 @@ pub struct Direct {
     pub get_alignment: usize,
 }
 
+impl Direct {
+    /// A threshold of 0 is a provider's wish to see even a transfer whose bytes came with its call.
+    pub fn sees_every_transfer(&self) -> bool {
+        self.threshold == 0
+    }
+}
+
 /// What ends a grant whose borrower does not answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fence {

@@ -12,7 +12,7 @@ use petasos_na::{Error, ErrorKind, Result};
 use super::fabric::{Grants, Nic, direct};
 use crate::memory::{Device, DeviceMemory, Memory, Segments, for_reading, for_writing};
 use crate::protocol::{Endpoints, Event, Path, Permission, RegionId, Resources, Transfers, frames};
-use crate::{Access, Handle, Inline, LinkId, Method, OperationId, Selection};
+use crate::{Access, Handle, LinkId, Method, OperationId, Selection};
 
 /// Several frames, and two one-sided operations.
 pub const LEN: usize = 10_000;
@@ -151,7 +151,7 @@ impl Node {
         let (kind, serial) = (memory.kind(), self.operations.insert(Some(Outcome::Aborted)));
         let secret = u128::from(petasos_na::table::Id::generation(serial)).to_le_bytes();
         let (region, key) = self.resources.expose(memory, to, secret);
-        let handle = Handle::new(self.incarnation, None, key, kind, Inline::default());
+        let handle = Handle::new(self.incarnation, "", key, kind, to);
         self.exposed.insert(region, handle.clone());
         (region, handle)
     }

@@ -43,7 +43,7 @@ fn refusal(owner: &mut Node, frame: &[u8]) -> ErrorKind {
 #[test]
 fn owner_checks_the_key_the_range_and_the_permission() {
     let Pair { mut owner, .. } = Pair::new(None);
-    let (_, Handle { key, .. }) = owner.expose(Kind::Heap.source(LEN), Permission::Read);
+    let key = owner.expose(Kind::Heap.source(LEN), Permission::Read).1.key();
     let (part, end) = (key.narrow(100, 100), LEN as u64);
     let refused = [
         (Key { secret: [9; 16], ..key }, 0, 0, ErrorKind::Revoked),
@@ -74,10 +74,10 @@ fn old_key_does_not_open_the_next_region_in_its_place() {
     pair.owner.reclaim(region);
     pair.owner.settle();
     let (_, new) = pair.owner.expose(Kind::Heap.source(LEN), Permission::Read);
-    assert_eq!(old.key.region, new.key.region);
+    assert_eq!(old.key().region, new.key().region);
     // Nor is a handle sent to an engine other than its owner.
-    let (mut foreign, part) = (new, Selection::default());
-    foreign.owner = 7;
+    let foreign = Handle::new(7, "", new.key(), new.kind(), Permission::Read);
+    let part = Selection::default();
     let ids = [old, foreign]
         .map(|it| pair.requester.copy(Direction::Pull, &it, Kind::Heap.target(LEN), &part));
     pair.finish();
@@ -89,7 +89,7 @@ fn old_key_does_not_open_the_next_region_in_its_place() {
 #[test]
 fn malformed_open_or_atomic_ends_the_link() {
     let Pair { mut owner, .. } = Pair::new(Some(Fence::Revoke));
-    let (_, Handle { key, .. }) = owner.expose(Kind::Device.source(MAX_DIRECT), Permission::Read);
+    let key = owner.expose(Kind::Device.source(MAX_DIRECT), Permission::Read).1.key();
     let (at, mut uneven) = (place(key, 0), list(key, &[(0, 1), (1, 1)]));
     uneven[4] += 1;
     let frames = [
@@ -169,7 +169,7 @@ fn owner_cannot_end_a_fragment_whose_read_is_in_flight() {
 #[test]
 fn peer_that_reopens_one_slot_for_ever_does_not_grow_the_queue_of_senders() {
     let Pair { mut owner, .. } = Pair::new(None);
-    let (_, Handle { key, .. }) = owner.expose(Kind::Heap.source(LEN), Permission::Read);
+    let key = owner.expose(Kind::Heap.source(LEN), Permission::Read).1.key();
     for _ in 0..1000 {
         owner.receive(&frame(OPEN, 0, 0, LEN, &place(key, 0))).unwrap();
         while owner.send() && owner.sent.last().unwrap().kind != DATA {}

@@ -27,7 +27,16 @@ impl Clock {
         Time::ZERO.plus_nanos(nanos.load(SeqCst))
     }
 
-    /// The same at a fraction of the cost, where being a few milliseconds behind does not matter.
+    /// False if it is cheap to prove that `time` is still to come.
+    #[inline]
+    pub fn may_have_reached(&self, time: Time) -> bool {
+        match self {
+            Self::Real => Time::may_have_reached(time),
+            Self::Virtual(nanos) => Self::read_virtual(nanos) >= time,
+        }
+    }
+
+    /// The time at a fraction of the cost, where being a few milliseconds behind does not matter.
     #[inline]
     pub fn coarse(&self) -> Time {
         match self {

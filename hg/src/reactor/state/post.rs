@@ -72,13 +72,10 @@ impl Outgoing {
     }
 }
 
-pub(crate) enum Started {
+pub(crate) enum Started<T> {
     Posted(OperationId),
     /// Its result was at hand.
-    Pulled(Box<Memory>),
-    Lent(PoolBuf),
-    /// Its result has been taken; or this is a forked child, which cannot post.
-    Over,
+    Ready(T),
 }
 
 /// An operation that is being started.
@@ -208,7 +205,6 @@ impl<'a> Post<'a> {
 
     /// Moves bytes between `handle` and `local`, and yields that. A pull whose bytes came with the call
     /// is done here, and ends at once if `eager` allows.
-    #[inline]
     pub fn transfer(
         self,
         target: Target,
@@ -216,14 +212,14 @@ impl<'a> Post<'a> {
         handle: &Handle,
         mut local: Box<Memory>,
         eager: fn() -> bool,
-    ) -> Started {
+    ) -> Started<Box<Memory>> {
         let direct = || self.state.parts.links.direct_access(target, &self.state.endpoints);
         if let Some(parent) = self.terms.parent
             && self.may_start()
             && access.pull_inline(handle, parent.task(), direct, &mut local)
         {
             return match eager() {
-                true => Started::Pulled(local),
+                true => Started::Ready(local),
                 false => Started::Posted(self.finished(Ok(Outcome::Memory(local)))),
             };
         }
@@ -285,14 +281,20 @@ impl<'a> Post<'a> {
 
     /// Yields a buffer of `stock`: at once if one is free and this is `eager`. Outside a call, `holder`
     /// says who will hold it.
-    #[inline]
-    pub fn buffer(self, stock: &Stock, need: Need, holder: Option<u64>, eager: bool) -> Started {
+    #[inline(never)]
+    pub fn buffer(
+        self,
+        stock: &Stock,
+        need: Need,
+        holder: Option<u64>,
+        eager: bool,
+    ) -> Started<PoolBuf> {
         let claim = claim(self.terms.parent.filter(|_| self.parent != 0), need, holder);
         if eager
             && self.may_start()
             && let Some(buffer) = stock.try_take(claim, 0)
         {
-            return Started::Lent(buffer);
+            return Started::Ready(buffer);
         }
         Started::Posted(self.wait_for_buffer(stock, claim))
     }

@@ -32,7 +32,7 @@ impl Parent {
     /// A name that no other call in this process has.
     #[inline]
     pub fn task(&self) -> Task {
-        Task::from(self.reactor.get()) << 64 | Task::from(self.serial)
+        Task([self.serial, self.reactor.get().into()])
     }
 }
 
