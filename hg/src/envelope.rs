@@ -6,7 +6,7 @@ use petasos_na::{Error, ErrorKind, Payload, Result};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::codec::Encoding;
-use crate::rpc::Header;
+use crate::rpc::{Header, Rpc};
 use crate::trace::TraceContext;
 
 /// The bits of an envelope's first byte. A trace context follows that, if it has one.
@@ -20,6 +20,14 @@ pub(crate) struct Envelope {
 }
 
 impl Envelope {
+    pub const NONE: Self = Self { encoding: Encoding::Positional, trace: None };
+
+    /// That of a call to `rpc` that this thread makes now.
+    #[inline]
+    pub fn of<A, R, E>(rpc: Rpc<A, R, E>) -> Self {
+        Self { encoding: rpc.encoding(), trace: TraceContext::current() }
+    }
+
     #[inline]
     pub fn is_needed(&self) -> bool {
         self.encoding != Encoding::Positional || self.trace.is_some()
@@ -77,7 +85,6 @@ impl Envelope {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Rpc;
 
     const HEADER: Header = Rpc::<(), ()>::new("a").service(3).header();
     const PLAIN: &[u8] = b"\x8c\xec\x01\x86\x4c\xdc\x63\xaf\x03\0\x01\0";
@@ -99,7 +106,7 @@ mod tests {
 
     #[test]
     fn trace_can_be_left_out_and_an_encoding_cannot() {
-        assert_eq!(*Envelope { encoding: Encoding::Positional, trace: None }.begin(HEADER), *PLAIN);
+        assert_eq!(*Envelope::NONE.begin(HEADER), *PLAIN);
         let mut request = traced(Encoding::Positional).begin(HEADER);
         request.extend_from_slice(b"arguments");
         Envelope::remove(&mut request).unwrap();

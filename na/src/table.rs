@@ -207,7 +207,9 @@ impl<I: Id, T> Table<I, T> {
         };
         let id = I::from_raw(RawId { slot: slot as u32, generation });
         entry.tag = generation.get();
-        (id, entry.value.get_or_insert_with(|| make(id)))
+        // A vacant entry has nothing to drop, which the compiler cannot see.
+        std::mem::forget(entry.value.replace(make(id)));
+        (id, entry.value.as_mut().expect("it was just put there"))
     }
 
     #[cold]
@@ -239,9 +241,25 @@ impl<I: Id, T> Table<I, T> {
     #[inline]
     pub fn remove(&mut self, id: I) -> Option<T> {
         self.get(id)?;
+        self.release(id).take()
+    }
+
+    /// Removes the value of `id`, which must be there, and returns what `salvage` takes out of it. The
+    /// rest is neither moved nor dropped.
+    #[inline]
+    pub fn salvage<R>(&mut self, id: I, salvage: impl FnOnce(&mut T) -> R) -> R {
+        debug_assert!(self.get(id).is_some());
+        let value = self.release(id);
+        let salvaged = salvage(value.as_mut().expect("it is there"));
+        std::mem::forget(value.take());
+        salvaged
+    }
+
+    #[inline]
+    fn release(&mut self, id: I) -> &mut Option<T> {
         let slot = id.slot() as usize;
         let first = slot < self.first.entries.len();
-        if first { self.first.release(slot) } else { self.later.release(slot) }.take()
+        if first { self.first.release(slot) } else { self.later.release(slot) }
     }
 
     /// Whatever is in `slot` now. The caller needs another proof that it is the value meant.

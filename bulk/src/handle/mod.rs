@@ -37,8 +37,9 @@ pub struct Handle {
     place: Place,
 }
 
-/// Where a handle is.
+/// Where a handle is. With a whole word for that, it moves in few pieces.
 #[derive(Clone)]
+#[repr(u64)]
 enum Place {
     Owner {
         /// Whether a request that carries it is to bring a grant.

@@ -14,9 +14,14 @@ use super::answer::{contain, encode, logged, panicked};
 use super::registry::Handler;
 use super::run::Run;
 use super::{Call, Responder};
+use crate::codec::Encoding;
 use crate::reactor::state::{Detour, Fate, Parent, Request, Served, too_late};
 use crate::reactor::{World, context};
+use crate::rpc::Header;
 use crate::trace::Scope;
+
+/// Where the arguments of a request without an envelope begin.
+const PLAIN: usize = size_of::<Header>();
 
 pub(super) fn asynchronous<A, R, E, F, Fut>(handler: F) -> Handler
 where
@@ -100,14 +105,24 @@ where
 }
 
 /// Decodes a request, and leaves it empty.
-#[inline]
+#[inline(never)]
 fn arguments<A: DeserializeOwned>(served: &Served, request: &mut Payload) -> Result<A> {
+    decode_from(served.arguments_at.into(), &served.call, request, |it| served.encoding.decode(it))
+}
+
+#[inline]
+fn decode_from<A>(
+    start: usize,
+    call: &Parent,
+    request: &mut Payload,
+    decode: impl FnOnce(&[u8]) -> Result<A>,
+) -> Result<A> {
     #[cold]
     fn undecodable(error: Error) -> Error {
         error.context("the peer cannot decode the arguments")
     }
-    let bytes = request.get(served.arguments_at.into()..).unwrap_or_default();
-    let decoded = receiving_inline(served.call.task(), || served.encoding.decode(bytes));
+    let bytes = request.get(start..).unwrap_or_default();
+    let decoded = receiving_inline(call.task(), || decode(bytes));
     request.reset();
     decoded.map_err(undecodable)
 }
@@ -142,7 +157,14 @@ fn run_in_place<A, R, E, F, Fut>(
     Fut: Future<Output = Result<R, E>> + Send + 'static,
 {
     let caught = catch(|| {
-        match arguments(&request.served, &mut request.payload) {
+        let Request { served, payload, .. } = request;
+        let decoded = match served.arguments_at.into() {
+            PLAIN => {
+                decode_from(PLAIN, &served.call, payload, |it| Encoding::Positional.decode(it))
+            }
+            _ => arguments(served, payload),
+        };
+        match decoded {
             Ok(args) => slot.set(Some(handler.clone()(run.call(request), args))),
             Err(error) => return request.fail(error),
         }

@@ -23,7 +23,6 @@ use crate::rpc::{APPLICATION_ERROR, OK, Rpc};
 use crate::session::PeerInfo;
 use crate::status::{PING, STATUS, Status};
 use crate::steps;
-use crate::trace::TraceContext;
 
 /// Another engine. It is cheap to clone, and all clones share one link for each core that uses them.
 ///
@@ -166,16 +165,28 @@ impl Peer {
         R: DeserializeOwned,
         E: DeserializeOwned,
     {
+        if self.is_indirect() | Envelope::of(rpc).is_needed() {
+            return self.any_call(rpc, args);
+        }
         let (anchor, target) = self.way();
+        let add_arguments = |payload: &mut _| Encoding::Positional.encode(args, payload);
+        let work = Self::request_with(target, rpc, Envelope::NONE, false, add_arguments);
+        Operation::new(anchor, work, decode_positional)
+    }
+
+    /// The same with more steps, for a call that may have an envelope, or have to find its server.
+    #[inline(never)]
+    fn any_call<A, R, E>(&self, rpc: Rpc<A, R, E>, args: &A) -> Operation<R, CallError<E>>
+    where
+        A: Serialize,
+        R: DeserializeOwned,
+        E: DeserializeOwned,
+    {
         let finish: Finish<R, CallError<E>> = match rpc.encoding() {
-            Encoding::Positional => |it, on| decode_reply(Encoding::Positional, it, on),
+            Encoding::Positional => decode_positional,
             Encoding::Named => |it, on| decode_reply(Encoding::Named, it, on),
         };
-        let work = Self::request(target, rpc, args, false);
-        if self.is_indirect() {
-            return self.indirectly(work, rpc.is_idempotent(), finish);
-        }
-        Operation::new(anchor, work, finish)
+        self.indirectly(Self::request(self.target, rpc, args, false), rpc.is_idempotent(), finish)
     }
 
     /// Calls `rpc` one way: the operation ends once the request has left, and nothing tells whether
@@ -195,7 +206,9 @@ impl Peer {
 
     /// Calls `rpc` with arguments that are already encoded, and yields the bytes of its reply.
     pub(crate) fn forward(&self, rpc: Rpc<(), ()>, args: &[u8]) -> Operation<Bytes> {
-        let work = Self::request_with(self.target, rpc, false, |payload| payload.append(args));
+        let work = Self::request_with(self.target, rpc, Envelope::of(rpc), false, |payload| {
+            payload.append(args)
+        });
         self.indirectly(work, false, |outcome, _| match outcome {
             Outcome::Reply(reply) => Ok(reply.bytes[..].into()),
             other => Err(failure(other)),
@@ -296,17 +309,19 @@ impl Peer {
         args: &A,
         one_way: bool,
     ) -> Work<T, F> {
-        Self::request_with(target, rpc, one_way, |payload| rpc.encoding().encode(args, payload))
+        Self::request_with(target, rpc, Envelope::of(rpc), one_way, |payload| {
+            rpc.encoding().encode(args, payload)
+        })
     }
 
     #[inline]
     fn request_with<A, R, E, T, F>(
         target: Target,
         rpc: Rpc<A, R, E>,
+        envelope: Envelope,
         one_way: bool,
         add_arguments: impl FnOnce(&mut Payload) -> Result<()>,
     ) -> Work<T, F> {
-        let envelope = Envelope { encoding: rpc.encoding(), trace: TraceContext::current() };
         let (name, enveloped, mut payload) =
             (rpc.name(), envelope.is_needed(), envelope.begin(rpc.header()));
         match Offers::collect(|| add_arguments(&mut payload)) {
@@ -334,6 +349,13 @@ impl Peer {
 fn unencodable(name: &str, error: Error) -> Error {
     let what = format!("call \"{name}\" failed: cannot encode the arguments");
     error.context(what).with_fate(false)
+}
+
+fn decode_positional<R: DeserializeOwned, E: DeserializeOwned>(
+    outcome: Outcome,
+    reactor: &Reactor,
+) -> Result<R, CallError<E>> {
+    decode_reply(Encoding::Positional, outcome, reactor)
 }
 
 #[inline]

@@ -4,6 +4,7 @@ mod pending;
 
 use std::fmt;
 use std::future::IntoFuture;
+use std::mem::replace;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -146,18 +147,12 @@ impl<T, E: From<Error>> Operation<T, E> {
     pub fn start(mut self) -> Pending<T, E> {
         let progress = match &mut self.work {
             Work::Call(call) => {
-                let id = post_call(&self.anchor, &self.terms, call);
-                // That has left it empty.
-                std::mem::forget(self.work);
-                id.map_or(Progress::Over, Progress::Posted)
+                post_call(&self.anchor, &self.terms, call).map_or(Progress::Over, Progress::Posted)
             }
-            Work::Buffer(wish, wrap) => match wish.post(&self.anchor, &self.terms) {
-                Ok(Started::Ready(buffer)) => Progress::Ready(wrap(buffer)),
-                Ok(Started::Posted(id)) => Progress::Posted(id),
-                Err(_) => Progress::Over,
-            },
-            _ => post(&self.anchor, self.terms, self.work),
+            work => post(&self.anchor, &self.terms, work),
         };
+        // Either way it has been left empty.
+        std::mem::forget(self.work);
         Pending::new(self.anchor, progress, self.finish)
     }
 
@@ -188,7 +183,21 @@ fn post_any_call(state: &mut State, terms: &Terms, call: &mut Outgoing) -> Opera
 }
 
 #[inline(never)]
-fn post<T, E>(anchor: &Arc<Anchor>, terms: Terms, work: Work<T, E>) -> Progress<T, E> {
+fn post<T, E>(anchor: &Arc<Anchor>, terms: &Terms, work: &mut Work<T, E>) -> Progress<T, E> {
+    if let Work::Buffer(..) = work
+        && let Work::Buffer(wish, wrap) = replace(work, Work::UntilClosed)
+    {
+        return match wish.post(anchor, terms) {
+            Ok(Started::Ready(buffer)) => Progress::Ready(wrap(buffer)),
+            Ok(Started::Posted(id)) => Progress::Posted(id),
+            Err(_) => Progress::Over,
+        };
+    }
+    post_other(anchor, *terms, replace(work, Work::UntilClosed))
+}
+
+#[inline(never)]
+fn post_other<T, E>(anchor: &Arc<Anchor>, terms: Terms, work: Work<T, E>) -> Progress<T, E> {
     let posted = match work {
         Work::Task(start) if anchor.check_process().is_ok() => {
             return Progress::Running(start(Scope::new(anchor.clone(), terms)));

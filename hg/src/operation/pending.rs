@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::future::Future;
-use std::mem::replace;
+use std::mem::{ManuallyDrop, replace};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -22,7 +22,8 @@ use crate::task::{Finish, Running};
 #[must_use = "dropping a pending operation cancels it"]
 pub struct Pending<T, E = Error> {
     anchor: Arc<Anchor>,
-    progress: Progress<T, E>,
+    /// This type's own drop takes it, which is less code wherever a result has been taken.
+    progress: ManuallyDrop<Progress<T, E>>,
     finish: Finish<T, E>,
 }
 
@@ -39,13 +40,13 @@ pub(crate) enum Progress<T, E> {
 impl<T, E> Pending<T, E> {
     #[inline]
     pub(crate) fn new(anchor: Arc<Anchor>, progress: Progress<T, E>, finish: Finish<T, E>) -> Self {
-        Self { anchor, progress, finish }
+        Self { anchor, progress: ManuallyDrop::new(progress), finish }
     }
 
     /// The table has given up its result, so there is nothing to abandon or to drop.
     #[inline]
     fn forget_id(&mut self) {
-        std::mem::forget(replace(&mut self.progress, Progress::Over));
+        self.progress = ManuallyDrop::new(Progress::Over);
     }
 
     #[cold]
@@ -56,12 +57,12 @@ impl<T, E> Pending<T, E> {
     #[inline(never)]
     fn poll_otherwise(&mut self, context: &mut Context<'_>) -> Poll<Result<T, E>> {
         let Self { anchor, progress, finish } = self;
-        let poll = match (&*progress, anchor.check_process()) {
+        let poll = match (&**progress, anchor.check_process()) {
             (&Progress::Posted(id), _) => wait::poll_result(anchor, id, context.waker()),
             (Progress::Running(task), Ok(())) => {
                 let poll = task.poll(context.waker(), *finish, anchor);
                 if poll.is_ready() {
-                    *progress = Progress::Over;
+                    **progress = Progress::Over;
                 } else if context::role().driving != Some(anchor.number) {
                     let _ = anchor.lock().map(|mut locked| locked.driver.summon());
                 }
@@ -88,7 +89,7 @@ impl<T, E: From<Error>> Pending<T, E> {
     /// In an async handler this fails with [`ErrorKind::WrongContext`], and cancels the operation.
     #[inline]
     pub fn wait(mut self) -> Result<T, E> {
-        match self.progress {
+        match *self.progress {
             Progress::Posted(id) if !context::role().must_not_block => {
                 self.forget_id();
                 (self.finish)(wait::for_result(&self.anchor, id), &self.anchor)
@@ -107,7 +108,7 @@ impl<T, E: From<Error>> Pending<T, E> {
     /// Whether the result is there, so that waiting would not block. This makes no progress.
     #[inline]
     pub fn is_finished(&self) -> bool {
-        match &self.progress {
+        match &*self.progress {
             Progress::Posted(id) => {
                 self.anchor.peek().ok().is_none_or(|mut it| it.state.operations().is_delivered(*id))
             }
@@ -122,8 +123,8 @@ impl<T, E: From<Error>> Future for Pending<T, E> {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T, E>> {
-        if let Progress::Ready(_) = self.progress
-            && let Progress::Ready(result) = replace(&mut self.progress, Progress::Over)
+        if let Progress::Ready(_) = *self.progress
+            && let Progress::Ready(result) = replace(&mut *self.progress, Progress::Over)
         {
             return Poll::Ready(Ok(result.into_inner()));
         }
@@ -135,11 +136,13 @@ impl<T, E> Drop for Pending<T, E> {
     #[inline]
     fn drop(&mut self) {
         #[inline(never)]
-        fn abandon(anchor: &Anchor, id: OperationId) {
-            let _ = anchor.with_state(|state| state.abandon(id));
+        fn abandon<T, E>(anchor: &Anchor, progress: &mut Progress<T, E>) {
+            if let Progress::Posted(id) = replace(progress, Progress::Over) {
+                let _ = anchor.with_state(|state| state.abandon(id));
+            }
         }
-        if let Progress::Posted(id) = self.progress {
-            abandon(&self.anchor, id);
+        if !matches!(*self.progress, Progress::Over) {
+            abandon(&self.anchor, &mut self.progress);
         }
     }
 }

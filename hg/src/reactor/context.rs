@@ -10,9 +10,7 @@ use crate::trace::Untraced;
 /// How many operations in a row may end without a round. A loop over them must let the rounds go on.
 const EAGER: u8 = 64;
 
-/// Aligned, so that it moves in one piece.
 #[derive(Clone, Copy)]
-#[repr(align(16))]
 pub(crate) struct Role {
     pub must_not_block: bool,
     /// The reactor that this thread drives, or will if the future that it polls is pending.

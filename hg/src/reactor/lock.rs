@@ -131,6 +131,12 @@ impl<'a> Locked<'a> {
         });
     }
 
+    /// Drops it, in line.
+    #[inline]
+    pub(super) fn unlock(self) {
+        std::mem::ManuallyDrop::new(self).release();
+    }
+
     #[inline]
     fn release(&mut self) {
         self.guard.take().into_iter().for_each(|guard| release(self.reactor, guard));

@@ -261,7 +261,10 @@ impl Reactor {
 
     /// Sends what has been posted.
     pub fn flush(&self) {
-        let _ = self.with_state(State::flush_now);
+        if let Some(mut guard) = self.peek().ok().filter(|it| it.state.has_unflushed()) {
+            guard.state.flush_now();
+            lock::release(self, guard);
+        }
     }
 
     /// Begins to shut down.

@@ -37,7 +37,7 @@ pub(super) fn drive(reactor: &Reactor, locked: &mut Locked<'_>, until: &Until<'_
     catch(|| run(reactor, locked, until)).unwrap_or_else(|_| give_up(locked))
 }
 
-/// Runs one round, likewise.
+/// Runs one round, likewise. What it leaves is done as the lock is released.
 #[inline]
 pub(super) fn drive_once(reactor: &Reactor, locked: &mut Locked<'_>) -> bool {
     catch(|| round(reactor, locked, false)).unwrap_or_else(|_| give_up(locked))
@@ -57,6 +57,10 @@ fn run(reactor: &Reactor, locked: &mut Locked<'_>, until: &Until<'_>) -> bool {
     let mut spinning = false;
     loop {
         let moved = round(reactor, locked, std::mem::take(&mut spinning));
+        if locked.state.has_leftovers() | log::has_deferred() {
+            std::hint::cold_path();
+            locked.unlocked(|| ());
+        }
         let Guarded { state, driver } = &mut **locked;
         let (over, limit) = match *until {
             Until::Woken(waiter) => (waiter.is_woken(), Time::NEVER),
@@ -132,10 +136,6 @@ fn own_round(reactor: &Reactor, locked: &mut Locked<'_>, spinning: bool) -> bool
     let state = &mut locked.state;
     state.in_round = false;
     state.flush();
-    if state.has_leftovers() | log::has_deferred() {
-        std::hint::cold_path();
-        locked.unlocked(|| ());
-    }
     moved
 }
 

@@ -56,13 +56,16 @@ pub(crate) fn for_result(anchor: &Anchor, id: OperationId) -> Outcome {
     {
         return guard.state.operations().take(id);
     }
-    drive_for(anchor, id).unwrap_or_else(Outcome::Failed)
+    drive_for(anchor, id)
 }
 
 #[inline(never)]
-fn drive_for(anchor: &Anchor, id: OperationId) -> Result<Outcome> {
+fn drive_for(anchor: &Anchor, id: OperationId) -> Outcome {
     let reactor: &Reactor = anchor;
-    let mut locked = reactor.lock()?;
+    let mut locked = match reactor.lock() {
+        Ok(locked) => locked,
+        Err(error) => return Outcome::Failed(error),
+    };
     if !anchor.drives_first
         && !is_passive(reactor)
         && reactor.world.is_none()
@@ -71,10 +74,11 @@ fn drive_for(anchor: &Anchor, id: OperationId) -> Result<Outcome> {
         take_turn(reactor, &mut locked, &Until::Delivered(id));
     }
     if locked.state.operations().is_delivered(id) {
-        return Ok(locked.state.operations().take(id));
+        return locked.state.operations().take(id);
     }
     drop(locked);
     block_on(anchor.driven(), pin!(poll_fn(|context| poll_result(reactor, id, context.waker()))))
+        .unwrap_or_else(Outcome::Failed)
 }
 
 /// Takes an operation's result, or has `waker` woken when it is there.
@@ -151,6 +155,7 @@ fn until_woken(reactor: &Reactor, waiter: &Arc<Waiter>) -> Result<()> {
 
 /// Runs rounds until something has moved or `timeout` has passed, and at least one. Returns whether
 /// anything moved. While another thread drives it only waits, at most 1 ms.
+#[inline]
 pub(crate) fn progress(reactor: &Reactor, timeout: Duration) -> Result<bool> {
     check_may_block()?;
     let mut locked = reactor.lock()?;
@@ -173,6 +178,7 @@ pub(crate) fn progress(reactor: &Reactor, timeout: Duration) -> Result<bool> {
     };
     let Guarded { state, driver } = &mut *locked;
     driver.step_down(state);
+    locked.unlock();
     Ok(moved)
 }
 

@@ -273,11 +273,7 @@ impl Callee {
             self.queue_reply(slot, payload, outbox, cx);
             return false;
         }
-        outbox.send_short(
-            wire,
-            Head::new(frames::REPLY, 0, slot, bytes.len() as u32).as_bytes(),
-            bytes,
-        );
+        outbox.send_short(wire, Head::new(frames::REPLY, 0, slot, bytes.len() as u32), bytes);
         true
     }
 

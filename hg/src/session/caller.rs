@@ -153,7 +153,7 @@ impl Caller {
     ) -> u16 {
         let head = self.head(call, bytes.len(), cx);
         let slot = self.slots.insert(Slot::of(call, 0)) as u16;
-        outbox.send_short(wire, head.as_bytes(), bytes);
+        outbox.send_short(wire, head, bytes);
         slot
     }
 
@@ -418,7 +418,7 @@ fn begin_request(
     // The grants are out, so this frame must be one that can be queued if the wire is full.
     frame.extend_from_slice(head.as_bytes());
     let part = &bytes[..bytes.len().min(MIN_FRAME - frame.len())];
-    outbox.send_short(wire, &frame, part);
+    outbox.send_or_keep(wire, &frame, part);
     Some((part.len(), None))
 }
 

@@ -2,13 +2,18 @@
 
 use std::collections::VecDeque;
 
-use petasos_na::Payload;
-use petasos_na::provider::{Full, Rma};
+use petasos_na::provider::{Full, Rma, TINY_FRAME};
+use petasos_na::{Payload, copy};
+use zerocopy::{Immutable, IntoBytes};
 
 /// Where a session's output goes: a provider's connection, or in a test a vector.
 pub(crate) trait Wire {
     /// As `Provider::send`.
     fn send(&mut self, head: &[u8], body: &[u8]) -> Result<(), Full>;
+    /// As `Provider::reserve`.
+    fn reserve(&mut self, _len: usize) -> Option<&mut [u8]> {
+        None
+    }
     /// As `Provider::rma`.
     fn rma(&mut self) -> Option<&mut dyn Rma>;
 }
@@ -66,19 +71,35 @@ impl Outbox {
     /// Sends a frame that fits any wire while it [is clear](Self::is_clear). One that the wire has no
     /// room for after all is queued.
     #[inline]
-    pub fn send_short(&mut self, wire: &mut (impl Wire + ?Sized), head: &[u8], body: &[u8]) {
-        match wire.send(head, body) {
-            Ok(()) => self.moved = true,
-            Err(Full) => self.keep(head, body),
+    pub fn send_short<H: IntoBytes + Immutable>(
+        &mut self,
+        wire: &mut (impl Wire + ?Sized),
+        head: H,
+        body: &[u8],
+    ) {
+        let len = size_of::<H>() + body.len();
+        match if len <= TINY_FRAME { wire.reserve(len) } else { None } {
+            Some(place) => {
+                let (for_head, for_body) = place.split_at_mut(size_of::<H>());
+                for_head.copy_from_slice(head.as_bytes());
+                copy::short(for_body, body);
+                self.moved = true;
+            }
+            None => self.send_or_keep(wire, head.as_bytes(), body),
         }
     }
 
-    #[cold]
-    fn keep(&mut self, head: &[u8], body: &[u8]) {
-        let mut frame = Payload::from_slice(head);
-        frame.extend_from_slice(body);
-        self.full = true;
-        self.push(frame);
+    /// The same, with any head.
+    #[inline(never)]
+    pub fn send_or_keep(&mut self, wire: &mut (impl Wire + ?Sized), head: &[u8], body: &[u8]) {
+        if wire.send(head, body).is_ok() {
+            self.moved = true;
+        } else {
+            let mut frame = Payload::from_slice(head);
+            frame.extend_from_slice(body);
+            self.full = true;
+            self.push(frame);
+        }
     }
 
     /// Sends `head` with as much of `body` as fits into a frame, and returns how much that was,

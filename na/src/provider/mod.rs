@@ -30,6 +30,9 @@ pub use crate::time::Time;
 /// The least that [`ConnInfo::max_frame`] may be.
 pub const MIN_FRAME: usize = 4096;
 
+/// The longest frame for [`Provider::reserve`].
+pub const TINY_FRAME: usize = 56;
+
 /// How many leading bytes of a frame tell [`Sink::place`] where the rest belongs.
 pub const PLACED_HEAD: usize = 8;
 
@@ -121,6 +124,12 @@ pub unsafe trait Provider: Send {
     /// slice. `head` is never empty. The frame may wait for [`flush`](Self::flush). A broken
     /// connection swallows frames, and the next poll reports it.
     fn send(&mut self, conn: ConnId, head: &[u8], body: &[u8]) -> Result<(), Full>;
+
+    /// Optionally, takes a frame of up to [`TINY_FRAME`] bytes in fewer steps, by returning its place. The
+    /// engine fills all of that before its next call. After `None` it uses [`send`](Self::send).
+    fn reserve(&mut self, _conn: ConnId, _len: usize) -> Option<&mut [u8]> {
+        None
+    }
 
     /// Puts the frames taken so far on their way.
     fn flush(&mut self, now: Time);

@@ -161,6 +161,17 @@ impl Shm {
         sink.up(ConnId(id), ConnInfo { max_frame: Half::MAX_FRAME, remote, credentials });
     }
 
+    /// A connection, which the next flush will attend to.
+    #[inline]
+    fn for_sending(&mut self, id: usize) -> Option<&mut Conn> {
+        let conn = self.conns.get_mut(id)?;
+        if !conn.unflushed {
+            conn.unflushed = true;
+            self.unflushed.push(id);
+        }
+        Some(conn)
+    }
+
     /// Has a connection's rings polled each round.
     fn warm(&mut self, id: usize, now: Time) {
         if let Some(conn) = self.conns.get_mut(id)
@@ -313,16 +324,16 @@ unsafe impl Provider for Shm {
 
     #[inline]
     fn send(&mut self, ConnId(id): ConnId, head: &[u8], body: &[u8]) -> Result<(), Full> {
-        let Some(conn) = self.conns.get_mut(id) else { return Ok(()) };
-        if !conn.unflushed {
-            conn.unflushed = true;
-            self.unflushed.push(id);
-        }
+        let Some(conn) = self.for_sending(id) else { return Ok(()) };
         if conn.rings.as_mut().is_some_and(|rings| rings.writer.push(head, body)) {
             return Ok(());
         }
         conn.full = true;
         Err(Full)
+    }
+
+    fn reserve(&mut self, ConnId(id): ConnId, len: usize) -> Option<&mut [u8]> {
+        self.for_sending(id)?.rings.as_mut()?.writer.reserve(len)
     }
 
     #[inline]

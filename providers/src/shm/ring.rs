@@ -106,61 +106,55 @@ fn fall_asleep<M: Memory>(memory: &M, flag: Control) {
 
 pub(crate) struct Writer<M> {
     pub memory: M,
+    /// The slots that are published, and the bytes that are written.
     written: Position,
     consumed: Position,
-    /// The ring bytes that the last refused frame needed.
+    /// The ring bytes that the last refused frame needed, and those that the group has.
     wanted: u64,
-    /// Where the unpublished group begins, and its slots.
-    published: Position,
+    group_bytes: u64,
+    /// The unpublished frames, each with its length; how many they are; and how many they may become
+    /// without a look at the reader.
     group: Box<[(u64, [u8; INLINE]); GROUP]>,
+    held: usize,
+    room: usize,
 }
 
 impl<M: Memory> Writer<M> {
     pub fn new(memory: M) -> Self {
-        let start = Position::default();
-        Self {
-            memory,
-            written: start,
-            consumed: start,
-            wanted: 0,
-            published: start,
-            group: Box::new([(0, [0; INLINE]); GROUP]),
-        }
+        let (written, consumed, wanted, group_bytes, held, room) = Default::default();
+        let group = Box::new([(0, [0; INLINE]); GROUP]);
+        Self { memory, written, consumed, wanted, group_bytes, group, held, room }
     }
 
-    /// Writes a frame of at most `MAX_FRAME` bytes, if there is room. It may wait for `flush`.
+    /// Takes a frame that fits a slot and the group, and returns its place. It may wait for `flush`.
+    #[inline]
+    pub fn reserve(&mut self, len: usize) -> Option<&mut [u8]> {
+        (len <= INLINE && self.held < self.room).then(|| &mut self.take_slot(len)[..len])
+    }
+
+    /// Writes any frame of at most `MAX_FRAME` bytes, if there is room. It may wait likewise.
     #[inline]
     pub fn push(&mut self, head: &[u8], body: &[u8]) -> bool {
-        if head.len() > INLINE || body.len() > INLINE - head.len() || !self.has_slot() {
-            return self.push_after_a_look(head, body);
-        }
-        let line = self.take_slot(head.len() + body.len());
-        copy::short(line, head);
-        copy::short(&mut line[head.len()..], body);
-        if self.written.slots - self.published.slots == GROUP as u64 {
+        if self.held >= self.room {
             self.publish();
         }
-        true
-    }
-
-    /// The same for a frame that needs bytes of the ring, or a slot that the reader must have freed.
-    #[inline(never)]
-    fn push_after_a_look(&mut self, head: &[u8], body: &[u8]) -> bool {
         let len = head.len() + body.len();
         self.wanted = if len > INLINE { len.next_multiple_of(64) as u64 } else { 0 };
         if !self.fits() && !self.has_room() {
             return false;
         }
         if len <= INLINE {
-            return self.push(head, body);
+            let line = self.take_slot(len);
+            copy::short(line, head);
+            copy::short(&mut line[head.len()..], body);
+            return true;
         }
         self.take_slot(len);
         self.copy_in(self.written.bytes, head);
         self.copy_in(self.written.bytes + head.len() as u64, body);
         self.written.bytes += self.wanted;
-        if self.written.slots - self.published.slots == GROUP as u64
-            || 8 * (self.written.bytes - self.published.bytes) >= M::BYTES
-        {
+        self.group_bytes += self.wanted;
+        if 8 * self.group_bytes >= M::BYTES {
             self.publish();
         }
         true
@@ -169,32 +163,37 @@ impl<M: Memory> Writer<M> {
     /// Adds a slot to the group, and returns its bytes.
     #[inline]
     fn take_slot(&mut self, len: usize) -> &mut [u8; INLINE] {
-        let held = (self.written.slots - self.published.slots) as usize;
         // The reader keeps looking at a group's first slot, and would only take that back.
-        if held > 0 {
-            self.memory.slot(self.written.index::<M>(0))[0].expect_store();
+        if self.held > 0 {
+            self.memory.slot(self.written.index::<M>(self.held as u64))[0].expect_store();
         }
-        let (first, line) = &mut self.group[held % GROUP];
-        *first = self.written.sequence() << SEQUENCE_SHIFT | len as u64;
-        self.written.slots += 1;
+        let (first, line) = &mut self.group[self.held % GROUP];
+        (*first, self.held) = (len as u64, self.held + 1);
         line
     }
 
-    #[inline(never)]
+    #[inline]
     fn publish(&mut self) {
-        let held = (self.written.slots - self.published.slots) as usize;
-        let Some((first, followers)) = self.group[..held].split_first() else { return };
+        let Some((first, followers)) = self.group[..self.held].split_first() else { return };
         let store = |ahead: u64, first: u64, line: &[u8; INLINE]| {
-            let slot = self.memory.slot(self.published.index::<M>(ahead));
+            let slot = self.memory.slot(self.written.index::<M>(ahead));
             for (word, bytes) in slot[1..].iter().zip(line.as_chunks().0) {
                 word.store(u64::from_le_bytes(*bytes), Relaxed);
             }
             // Pairs with the acquire in `Reader::peek`.
-            slot[0].store(first, Release);
+            slot[0].store((self.written.slots + ahead + 1) << SEQUENCE_SHIFT | first, Release);
         };
         (1..).zip(followers).for_each(|(ahead, (first, line))| store(ahead, *first, line));
         store(0, first.0 | (followers.len() as u64) << FOLLOWERS_SHIFT, &first.1);
-        self.published = self.written;
+        self.written.slots += std::mem::take(&mut self.held) as u64;
+        self.group_bytes = 0;
+        self.measure_room();
+    }
+
+    #[inline]
+    fn measure_room(&mut self) {
+        let used = self.written.slots.wrapping_sub(self.consumed.slots);
+        self.room = M::SLOTS.saturating_sub(used).min(GROUP as u64) as usize;
     }
 
     #[inline]
@@ -207,13 +206,8 @@ impl<M: Memory> Writer<M> {
     }
 
     #[inline]
-    fn has_slot(&self) -> bool {
-        self.written.slots.wrapping_sub(self.consumed.slots) < M::SLOTS
-    }
-
-    #[inline]
     fn fits(&self) -> bool {
-        self.has_slot()
+        self.held < self.room
             && (self.written.bytes + self.wanted).wrapping_sub(self.consumed.bytes) <= M::BYTES
     }
 
@@ -222,6 +216,7 @@ impl<M: Memory> Writer<M> {
         // Each pairs with its release in `Reader::report`.
         self.consumed.slots = self.memory.control(Control::ConsumedSlots).load(Acquire);
         self.consumed.bytes = self.memory.control(Control::ConsumedBytes).load(Acquire);
+        self.measure_room();
         self.fits()
     }
 

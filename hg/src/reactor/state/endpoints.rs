@@ -82,6 +82,11 @@ impl Wire for Outlet<'_> {
         self.0.as_mut().map_or(Err(Full), |(provider, conn)| provider.send(*conn, head, body))
     }
 
+    #[inline]
+    fn reserve(&mut self, len: usize) -> Option<&mut [u8]> {
+        self.0.as_mut().and_then(|(provider, conn)| provider.reserve(*conn, len))
+    }
+
     fn rma(&mut self) -> Option<&mut dyn Rma> {
         self.0.as_mut()?.0.rma()
     }

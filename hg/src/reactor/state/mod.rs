@@ -335,9 +335,14 @@ impl State {
     /// ones wait for company.
     #[inline]
     pub fn flush_now(&mut self) {
-        if self.endpoints.unflushed || !self.parts.links.agenda.dirty.is_empty() {
+        if self.has_unflushed() {
             self.time_and_flush();
         }
+    }
+
+    #[inline]
+    pub fn has_unflushed(&self) -> bool {
+        self.endpoints.unflushed || !self.parts.links.agenda.dirty.is_empty()
     }
 
     #[inline(never)]
@@ -350,8 +355,7 @@ impl State {
 
     /// Arms the providers, and returns when the next round is due if no descriptor wakes us.
     pub fn arm(&mut self) -> Time {
-        let sending = self.endpoints.unflushed || !self.parts.links.agenda.dirty.is_empty();
-        if sending || Batch::is_due(self) || self.parts.operations.has_completions() {
+        if self.has_unflushed() || Batch::is_due(self) || self.parts.operations.has_completions() {
             return Time::ZERO;
         }
         let (now, ending) = (self.now(), Shutdown(self).next_stage());

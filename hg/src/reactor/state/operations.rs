@@ -4,7 +4,7 @@
 //! result waits for the next round, so that a loop over failing operations lets the rounds go on.
 
 use std::any::Any;
-use std::mem::{ManuallyDrop, replace};
+use std::mem::replace;
 use std::task::Waker;
 
 use petasos_bulk::memory::Memory;
@@ -284,16 +284,14 @@ impl Operations {
 
     #[inline]
     pub fn is_delivered(&self, id: OperationId) -> bool {
-        self.table.get(id).is_none_or(|operation| operation.delivered)
+        self.table.get(id).is_some_and(|operation| operation.delivered)
     }
 
     /// Takes a result that is delivered. That is the end of the operation.
     #[inline]
     pub fn take(&mut self, id: OperationId) -> Outcome {
         // Its waker has been taken, and its stage holds nothing.
-        let mut operation =
-            ManuallyDrop::new(self.table.remove(id).expect("a result is taken once"));
-        replace(&mut operation.outcome, Outcome::Done)
+        self.table.salvage(id, |it| replace(&mut it.outcome, Outcome::Done))
     }
 
     /// Has `waker` woken when the result is there. It returns the one that this replaces.
