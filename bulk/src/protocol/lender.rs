@@ -4,6 +4,7 @@
 //! only where the owner can end them by itself, and `reclaim` never waits for one.
 
 use std::task::Poll;
+use std::time::Duration;
 
 use petasos_na::frame::{Head, take, violation};
 use petasos_na::provider::{Direction, Fence, Grant, Rma, Span, Time};
@@ -30,6 +31,8 @@ struct Lent {
     permission: Permission,
     /// `None` once it has been recalled.
     grant: Option<(Grant, Pin)>,
+    /// How long the peer has kept it since.
+    overdue: Duration,
 }
 
 impl Lender {
@@ -91,6 +94,7 @@ impl Lender {
             let holder = FragmentId { link: cx.path.link, side: Side::Lender, slot: number };
             self.lent.insert(Lent {
                 permission,
+                overdue: Duration::ZERO,
                 grant: Some((grant, regions.pin(region, Some(holder)))),
             });
             Some(Advance {
@@ -110,7 +114,8 @@ impl Lender {
     pub fn on_return(&mut self, number: u16, mut rest: &[u8], cx: &mut Context<'_>) -> Result<()> {
         let moved = take::<U64>(&mut rest)?.get();
         let lent = self.lent.try_remove(number.into());
-        let Lent { permission, grant } = lent.ok_or_else(|| violation("a return of no grant"))?;
+        let Lent { permission, grant, .. } =
+            lent.ok_or_else(|| violation("a return of no grant"))?;
         let (regions, traffic) = (&mut cx.resources.regions, &mut cx.resources.traffic);
         match grant {
             Some((grant, pin)) => {
@@ -135,6 +140,15 @@ impl Lender {
             regions.unpin(pin);
             cx.queues.control.push_back(Head::bare(frames::RECALL, number).with(&[]));
         }
+    }
+
+    /// Counts a tick against each grant that was recalled and not returned, and returns the longest wait.
+    pub fn age_overdue(&mut self, tick: Duration) -> Duration {
+        let recalled = self.lent.iter_mut().filter(|(_, lent)| lent.grant.is_none());
+        recalled.fold(Duration::ZERO, |longest, (_, lent)| {
+            lent.overdue += tick;
+            longest.max(lent.overdue)
+        })
     }
 
     /// Ends them all, after the connection has closed.

@@ -339,14 +339,14 @@ impl Transfers {
         !self.machines.requester.take_progress() && self.machines.requester.is_busy()
     }
 
-    /// Lets `tick` pass, and returns how long the peer has kept borrowed memory that is wanted back.
-    /// A scope has no timeout, so in the end the link must close.
+    /// Lets `tick` pass, and returns how long the peer has kept borrowed memory, or a grant, that is
+    /// wanted back. A scope has no timeout and a dead key bars registrations, so in the end the link must close.
     pub fn tick(&mut self, tick: Duration, resources: &Resources) -> Duration {
         if !self.is_busy() && self.queues.control.is_empty() {
             // An idle link should be small.
             *self = Self { path: self.path, ..Self::default() };
         }
-        self.machines.owner.age_overdue(tick, resources)
+        self.machines.owner.age_overdue(tick, resources).max(self.machines.lender.age_overdue(tick))
     }
 
     /// Ends everything, after the connection has closed.

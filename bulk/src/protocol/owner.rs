@@ -166,10 +166,12 @@ impl Owner {
     }
 
     /// Counts a tick against each one-sided operation that keeps a scope over borrowed memory from
-    /// ending, and returns the longest such wait.
+    /// ending, and each recalled grant, and returns the longest such wait.
     pub fn age_overdue(&mut self, tick: Duration, resources: &Resources) -> Duration {
         let overdue = self.fragments.iter_mut().flatten().filter(|(fragment, _)| {
-            fragment.is_overdue() && fragment.memory(resources).is_some_and(|it| it.is_borrowed())
+            fragment.step == Step::Recalled
+                || fragment.is_overdue()
+                    && fragment.memory(resources).is_some_and(|it| it.is_borrowed())
         });
         overdue.fold(Duration::ZERO, |longest, (_, time)| {
             *time += tick;

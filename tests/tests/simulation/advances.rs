@@ -379,3 +379,16 @@ fn long_messages_end_once_under_faults_and_leave_nothing() {
     }
     assert!(outcomes.iter().all(|count| *count > 40), "{outcomes:?}");
 }
+
+#[test]
+fn live_peer_that_keeps_a_recalled_grant_is_dropped() {
+    let pair = Pair::new(1, SimFabric::ReadWrite);
+    pair.set_faults(|it| (it.late_completions, it.lateness) = (1.0, 1_000_000 * SECOND));
+    let source = pair.client.expose_read(pattern(1, LEN)).unwrap();
+    pair.peer.call(DETACH, &source.handle()).wait().unwrap();
+    pair.sim.sleep(100 * SECOND).unwrap();
+    assert_eq!(pair.counters().links, 1);
+    drop(source);
+    pair.sim.sleep(100 * SECOND).unwrap();
+    assert_eq!(pair.counters().links, 0);
+}
