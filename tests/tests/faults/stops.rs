@@ -63,10 +63,10 @@ fn check_late_pushes(
         server.resume();
         until(&client, || server.status().insisted.len() > index);
         let outcome = server.status().insisted.swap_remove(index).map_err(|error| error.kind());
-        assert!(
-            moment != Moment::BeforeItsPush || outcome == Err(ErrorKind::Revoked),
-            "{outcome:?}"
-        );
+        // A server that has not read the recall of its grant is refused by the device.
+        let refused = outcome == Err(ErrorKind::Revoked)
+            || outcome == Err(ErrorKind::Fabric) && stage.scheme() == "verbs+rc";
+        assert!(moment != Moment::BeforeItsPush || refused, "{outcome:?}");
         until(&client, || server.status().idle && is_idle(&client));
         assert_same(&buffer, &reused, moment);
         // On a fabric a late write ends the link, and the next call may be the one to find out.
