@@ -17,7 +17,7 @@ const PULL: Rpc<(Duration, RemoteRead, Bytes), ()> = Rpc::new("advances.pull");
 const PUSH: Rpc<(Duration, RemoteWrite), ()> = Rpc::new("advances.push");
 /// Pulls all of it in chunks, a slice of it, and ranges of it.
 const PARTS: Rpc<RemoteRead, ()> = Rpc::new("advances.parts");
-/// Starts a pull, and replies without waiting for it.
+/// Starts a pull, and replies once that is under way.
 const DETACH: Rpc<RemoteRead, ()> = Rpc::new("advances.detach");
 
 const ECHO: Rpc<Bytes, Bytes> = Rpc::new("advances.echo");
@@ -62,7 +62,8 @@ impl Pair {
                 Ok(parts.lock().unwrap().extend([whole, slice, ranges]))
             }),
             server.register(DETACH, async move |call, from| {
-                Ok(*slot.lock().unwrap() = Some(call.pull(&from, vec![0; LEN]).detach().start()))
+                *slot.lock().unwrap() = Some(call.pull(&from, vec![0; LEN]).detach().start());
+                call.engine().sleep(MILLISECOND).await
             }),
         ];
         served.into_iter().for_each(Result::unwrap);
@@ -276,7 +277,7 @@ fn detached_pull_keeps_its_grant_beyond_the_reply() {
     let pair = Pair::new(1, SimFabric::ReadWrite);
     pair.set_faults(|it| (it.late_completions, it.lateness) = (1.0, 10 * SECOND));
     let source = pair.client.expose_read(pattern(8, LEN)).unwrap();
-    pair.peer.call(DETACH, &source.handle()).wait().unwrap();
+    assert_eq!(pair.frames(|| pair.peer.call(DETACH, &source.handle()).wait().unwrap()), 1);
     assert_eq!(pair.sim.audit().loans, 1);
     let pull = pair.detached.lock().unwrap().take().unwrap();
     assert!(pull.wait().unwrap() == *source);
@@ -290,11 +291,14 @@ fn grant_is_returned_however_its_call_ends() {
     let pair = Pair::new(1, SimFabric::ReadWrite);
     let source = pair.client.expose_read(pattern(9, LEN)).unwrap();
     let args = |padding| (SECOND, source.handle(), Bytes::from(vec![0; padding]));
-    let endings: [&dyn Fn(); 5] = [
+    let endings: [&dyn Fn(); 6] = [
         &|| _ = pair.peer.call(UNKNOWN, &source.handle()).wait().unwrap_err(),
         &|| _ = pair.peer.call(PULL, &args(0)).timeout(MILLISECOND).wait().unwrap_err(),
         &|| drop(pair.peer.call(PULL, &args(0)).start()),
         &|| drop(pair.peer.call(PULL, &args(8 << 20)).start()),
+        &|| {
+            _ = pair.peer.notify(PULL, &args(8 << 20)).timeout(MILLISECOND / 20).wait().unwrap_err()
+        },
         &|| pair.peer.notify(PULL, &args(0)).wait().unwrap(),
     ];
     for (index, ending) in endings.iter().enumerate() {
