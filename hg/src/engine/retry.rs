@@ -38,7 +38,13 @@ pub(super) async fn pursue(peer: Peer, call: Outgoing, idempotent: bool, scope: 
             break error;
         }
         if let Err(end) = sleep(&scope, peer.back_off(pause)).await {
-            break error.with_kind(end.kind()).context(format_args!("{end}; attempt {attempts}"));
+            let why = match end.kind() {
+                ErrorKind::TimedOut => "the deadline passed".into(),
+                _ => end.to_string(),
+            };
+            break error
+                .with_kind(end.kind())
+                .context(format_args!("{why} after attempt {attempts}"));
         }
         pause = (2 * pause).min(LONGEST_PAUSE);
     };

@@ -198,12 +198,16 @@ impl Group {
     }
 
     /// Makes this engine the member of `rank`, and writes that member's address file, if it has one.
-    /// Do it last, so that no call finds a handler missing.
+    /// A missing folder is made. Do it last, so that no call finds a handler missing.
     pub fn join(&self, rank: usize) -> Result<()> {
         let (rank, engine) = (self.view.check(rank)?, self.view.engine());
         if engine.addr().is_empty() {
             let text = "cannot join a group: the engine does not listen";
             return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+        if let Members::Folder(folder) = &self.view.shared.members {
+            std::fs::create_dir_all(folder)
+                .map_err(|error| addr_file::about(folder, error.into()))?;
         }
         self.relay.serve(&self.view, rank)?;
         match self.view.source(rank) {

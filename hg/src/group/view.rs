@@ -26,7 +26,7 @@ pub(super) struct View {
 
 pub(super) struct Shared {
     engine: EngineHandle,
-    members: Members,
+    pub members: Members,
     size: u32,
     /// Those that have been used. A member of a large group uses few.
     peers: Mutex<BTreeMap<u32, Peer>>,

@@ -50,6 +50,7 @@ pub fn peer_follows_its_file_to_a_new_address(rig: &Rig) {
 
 pub fn group_shards_calls_all_and_reduces(rig: &Rig) {
     let (folder, client) = (tempfile::tempdir().unwrap(), rig.server(|_| {}));
+    let folder = folder.path().join("made/by/join");
     let start = |rank| {
         let server = rig.server(|config| config.bulk.follow_handles = true);
         member::serve(&server, &Group::from_folder(&server, &folder, 5).unwrap(), rank).unwrap();
