@@ -103,6 +103,8 @@ fn thousand_members_answer_in_logarithmic_time_to_four_calls() {
 #[test]
 fn dead_silent_or_failing_member_costs_only_its_own_answer() {
     let mut cluster = Cluster::new(Sim::new(1), 40);
+    // On links that are up, only a ping finds the silent ones in time.
+    cluster.check(&cluster.group.broadcast(RANKS, &Duration::ZERO).wait().unwrap());
     [0, 1, 25].into_iter().for_each(|rank| cluster.kill(rank));
     for silent in [10, 11].map(|rank| cluster.members[rank].as_ref().unwrap()) {
         let others = cluster.members.iter().flatten().filter(|it| it.addr() != silent.addr());
