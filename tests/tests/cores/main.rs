@@ -343,7 +343,12 @@ fn cores_are_pinned_within_the_mask_and_workers_are_not() {
         let cluster = Cluster::new("shm://", |config| config.cpus = cpus.clone());
         let server = &cluster.server;
         server.register(WHERE, async |_, ()| Ok(allowed_cpus())).unwrap();
-        server.register_blocking(WHERE.service(1), |_, ()| Ok(allowed_cpus())).unwrap();
+        // A pinned thread starts the workers.
+        let hire = async |call: petasos::Call, ()| {
+            call.engine().register_blocking(WHERE.service(1), |_, ()| Ok(allowed_cpus()))
+        };
+        server.register(PING.service(1), hire).unwrap();
+        cluster.peers[1].call(PING.service(1), &()).wait().unwrap();
         // This thread waits on the server, and must leave the handlers to the pinned ones.
         let ask = |rpc, peer: &Peer| server.block_on(peer.call(rpc, &())).unwrap().unwrap();
         let each = cluster.peers.iter().zip(cpus.iter().cycle());
