@@ -32,7 +32,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 use std::{sync, thread};
 
-use petasos_bulk::BulkConfig;
+use petasos_bulk::{BulkConfig, Method};
 use petasos_na::fork::Birthplace;
 use petasos_na::provider::{Route, Time, Transports};
 use petasos_na::{Addr, Error, ErrorKind, Payload, Result};
@@ -123,6 +123,9 @@ impl Reactor {
                 (core.number(), core.commons.clone(), pinning.cpu(core.index));
             let mut state =
                 State::new(core, config.limits.clone(), secret.as_deref(), seed, clock.clone());
+            if config.bulk.pull_method == Some(Method::Messages) {
+                state.keep_to_messages();
+            }
             let identity = match reactors.first().map(|first| &first.settings) {
                 None => listen_on_all(&listen, &*transports, &mut state, &mut shared)
                     .and_then(|addr| split_all(&mut shared, count, &mut state).map(|()| addr))

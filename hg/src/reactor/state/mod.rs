@@ -135,7 +135,6 @@ impl State {
     }
 
     /// Has long requests and replies go in frames, for an engine whose pulls must not be one-sided.
-    #[expect(dead_code, reason = "the reactor has yet to pass `bulk.pull_method` on")]
     pub fn keep_to_messages(&mut self) {
         self.parts.cx.secrets = None;
     }
