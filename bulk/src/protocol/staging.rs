@@ -78,6 +78,11 @@ pub struct StagingJob {
 }
 
 impl StagingJob {
+    /// Whether it waits for a disk or a device, and so must not run in a progress loop.
+    pub fn may_block(&self) -> bool {
+        self.backing.is_some()
+    }
+
     /// Makes the copy. This runs the program's code.
     pub fn run(&mut self) {
         let Some(backing) = self.backing.take() else { return };
