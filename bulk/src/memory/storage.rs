@@ -13,7 +13,7 @@ use super::Backing;
 
 /// A range of a file, as one side of a transfer. It is never loaded whole.
 ///
-/// The engine reads and writes it in its progress loop, at most 512 KiB at a time, and never
+/// The engine reads and writes it on a thread of its own, at most 512 KiB at a time, and never
 /// changes the file's cursor or syncs it. Writing past the end extends the file; reading past the
 /// end fails the transfer, as does writing a file that is open for appending.
 #[derive(Clone, Debug)]
@@ -80,7 +80,8 @@ impl Backing for Window {
 
 /// Memory that only its driver can copy in and out, such as a GPU's. Wrap it in a [`Device`].
 ///
-/// The engine calls these in its progress loop, for at most 512 KiB at a time, within the size.
+/// The engine calls these on threads of its own, so they may block. Each call is for at most 512 KiB,
+/// within the size. One link's calls come one after another, and those of several may come at once.
 pub trait DeviceMemory: Send + Sync + 'static {
     /// The number of bytes.
     fn size(&self) -> u64;

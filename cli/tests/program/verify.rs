@@ -109,7 +109,7 @@ fn doctor_names_the_step_that_broke_and_goes_no_further() {
 fn text_of_a_peer_cannot_drive_the_terminal() {
     let engine = Engine::builder().listen("tcp://").build().unwrap();
     engine.register(ECHO, async |_, _| Err(Error::other("red\x1b[31m\x07alert"))).unwrap();
-    for command in ["ping", "doctor", "perf latency --json"] {
+    for command in ["perf latency", "doctor", "perf latency --json"] {
         let ended = petasos(&format!("{command} {}", engine.addr())).ends_with(1);
         let all = ended.out + &ended.err;
         assert!(all.contains("alert") && !all.contains(['\x1b', '\x07']), "{all}");

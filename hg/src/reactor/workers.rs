@@ -1,7 +1,7 @@
-//! The threads that run blocking handlers.
+//! The threads that run blocking handlers, offloaded steps, and copies to and from files and devices.
 //!
-//! Admission decides how many run at once. That is `workers`, but for stand-ins and reserves, so a job
-//! that finds no thread free gets a new one, which ends again when it has been idle for a while.
+//! Admission decides how many run at once. That is `workers`, but for stand-ins, reserves and copies,
+//! so a job that finds no thread free gets a new one, which ends again when it has been idle for a while.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
@@ -11,7 +11,7 @@ use std::time::Duration;
 use petasos_na::provider::ErrorExt;
 use petasos_na::{Error, ErrorKind, Payload, Result, catch, log};
 
-use super::state::{Job, Served};
+use super::state::Assignment;
 use super::{Pinning, Reactor, World};
 
 /// How long a thread beyond `workers` stays idle.
@@ -31,7 +31,7 @@ struct Shared {
 
 #[derive(Default)]
 struct Crew {
-    queue: VecDeque<(Weak<Reactor>, Served, Job)>,
+    queue: VecDeque<(Weak<Reactor>, Assignment)>,
     /// Each with whether it is in a handler.
     threads: HashMap<ThreadId, (JoinHandle<()>, bool)>,
     /// How many of them are not.
@@ -72,13 +72,13 @@ impl Workers {
     }
 
     /// Has `jobs` run. Once the engine has `closed`, the threads end when there is nothing left.
-    pub(super) fn run(&self, jobs: Vec<(Served, Job)>, closed: bool) {
+    pub(super) fn run(&self, jobs: Vec<Assignment>, closed: bool) {
         if jobs.is_empty() && !closed {
             return;
         }
         let (mut crew, count) = (self.0.crew(), jobs.len());
         crew.closed |= closed;
-        crew.queue.extend(jobs.into_iter().map(|(served, job)| (self.1.clone(), served, job)));
+        crew.queue.extend(jobs.into_iter().map(|job| (self.1.clone(), job)));
         while crew.free < crew.queue.len() {
             if let Err(error) = self.hire(&mut crew) {
                 log!(warn, %error, "a call waits for a busy worker");
@@ -117,18 +117,27 @@ impl Shared {
 
     fn work(&self) {
         self.pinning.release();
-        while let Some((reactor, served, job)) = self.next_job() {
+        while let Some((reactor, assignment)) = self.next_job() {
             // The job's own hold on a virtual clock ends before its answer is posted.
             let _hold = reactor.upgrade().and_then(|it| it.world.as_ref().map(World::hold));
-            let (verdict, payload) = catch(job).unwrap_or_else(|_| {
-                (
-                    Err(Error::new(ErrorKind::HandlerFailed, "the handler panicked").mark_as_run()),
-                    Payload::default(),
-                )
-            });
-            // Its answer may let the next job in, and that is for this thread.
-            self.set_busy(&mut self.crew(), false);
-            reactor.upgrade().inspect(|reactor| reactor.answer(&served, verdict, payload));
+            // Its end may let the next job in, and that is for this thread.
+            let come_back = || {
+                self.set_busy(&mut self.crew(), false);
+                reactor.upgrade()
+            };
+            match assignment {
+                Assignment::Job(served, job) => {
+                    let (verdict, payload) = catch(job).unwrap_or_else(|_| {
+                        let error = Error::new(ErrorKind::HandlerFailed, "the handler panicked");
+                        (Err(error.mark_as_run()), Payload::default())
+                    });
+                    come_back().inspect(|reactor| reactor.answer(&served, verdict, payload));
+                }
+                Assignment::Copy(mut job) => {
+                    job.run();
+                    come_back().map(|reactor| reactor.with_state(|state| state.copied(job)));
+                }
+            }
         }
     }
 
@@ -140,7 +149,7 @@ impl Shared {
         }
     }
 
-    fn next_job(&self) -> Option<(Weak<Reactor>, Served, Job)> {
+    fn next_job(&self) -> Option<(Weak<Reactor>, Assignment)> {
         let (mut crew, mut timed_out) = (self.crew(), false);
         loop {
             if let Some(job) = crew.queue.pop_front() {

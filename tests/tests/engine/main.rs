@@ -1,6 +1,7 @@
 //! Behaviour that takes one transport, or one exact order of events, to show.
 
 mod addresses;
+mod devices;
 mod fairness;
 mod files;
 mod handlers;

@@ -21,7 +21,7 @@ use super::gate::Gate;
 use super::link::Link;
 use super::requests::{Request, Requests};
 use super::rpc_limits::RpcLimits;
-use super::served::{Job, Parent, Place, Served};
+use super::served::{Assignment, Job, Parent, Place, Served};
 use crate::budget::Allowance;
 use crate::session::{Inbound, PeerInfo, cancelled, too_deep};
 use crate::status::{Queues, STATUS};
@@ -48,7 +48,7 @@ pub(crate) struct Admission {
     /// How many of the last batch were taken back.
     taken_back: usize,
     /// What the workers are to start.
-    pub(super) jobs: Vec<(Served, Job)>,
+    pub(super) jobs: Vec<Assignment>,
     /// The calls that are to be answered with an error, with what to drop outside the lock.
     pub(super) refusals: Vec<(Served, Error, Option<Job>)>,
     /// The serial numbers of the running calls that nobody waits for.
@@ -217,7 +217,7 @@ impl Admission {
         if self.is_cancelled(served.call.serial) {
             self.refusals.push((served, cancelled(), Some(job)));
         } else if self.workers.try_enter(&served.call) {
-            self.jobs.push((Served { worker: Place::Ordinary, ..served }, job));
+            self.jobs.push(Assignment::Job(Served { worker: Place::Ordinary, ..served }, job));
         } else if self.workers.is_too_deep(&served.call) {
             self.refusals.push((served, too_deep("workers"), Some(job)));
         } else {
@@ -237,7 +237,9 @@ impl Admission {
         let served = Served { call: step, ..Served::NONE };
         self.serving += 1;
         match self.workers.try_enter(&step) {
-            true => self.jobs.push((Served { worker: Place::Ordinary, ..served }, job)),
+            true => {
+                self.jobs.push(Assignment::Job(Served { worker: Place::Ordinary, ..served }, job))
+            }
             false => self.workers.wait(served, Time::NEVER, job),
         }
     }
@@ -270,7 +272,7 @@ impl Admission {
             self.workers.rebalance(usize::MAX, core);
         }
         while let Some((worker, (served, job))) = self.workers.admit(shallowest) {
-            self.jobs.push((Served { worker, ..served }, job));
+            self.jobs.push(Assignment::Job(Served { worker, ..served }, job));
         }
     }
 
@@ -327,8 +329,15 @@ impl Admission {
         let limited =
             std::iter::from_fn(|| self.limits.overdue(Time::NEVER)).map(|(served, _)| served);
         self.refusals.extend(requests.chain(limited).map(|served| (served, error.clone(), None)));
-        let jobs =
-            self.jobs.drain(..).chain(std::iter::from_fn(|| self.workers.overdue(Time::NEVER)));
+        for assignment in std::mem::take(&mut self.jobs) {
+            match assignment {
+                Assignment::Job(served, job) => {
+                    self.refusals.push((served, error.clone(), Some(job)))
+                }
+                copy => self.jobs.push(copy),
+            }
+        }
+        let jobs = std::iter::from_fn(|| self.workers.overdue(Time::NEVER));
         self.refusals.extend(jobs.map(|(served, job)| (served, error.clone(), Some(job))));
     }
 

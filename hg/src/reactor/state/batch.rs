@@ -9,6 +9,7 @@ use petasos_na::provider::Time;
 
 use super::State;
 use super::admission::BATCH;
+use super::clock::Clock;
 use super::links::PeerChange;
 use super::operations::KEPT_ROOM;
 use super::parts::Parts;
@@ -59,7 +60,7 @@ impl Batch {
     pub fn fill(&mut self, state: &mut State) {
         (self.now, self.has_more) = (state.now(), other_work(state) != 0);
         swap(&mut self.service, &mut state.service);
-        let Parts { links, operations, admission, cx, .. } = &mut state.parts;
+        let Parts { operations, admission, .. } = &mut state.parts;
         if admission.has_requests() {
             swap(&mut self.requests, &mut admission.requests);
         }
@@ -68,9 +69,20 @@ impl Batch {
             swap(&mut self.wakers, &mut operations.wakers);
         }
         if self.has_more {
-            swap(&mut self.changes, &mut links.changes);
-            swap(&mut self.tasks, &mut state.tasks.due);
-            swap(&mut self.copies, cx.bulk.jobs());
+            self.fill_the_rest(state);
+        }
+    }
+
+    #[inline(never)]
+    fn fill_the_rest(&mut self, state: &mut State) {
+        let Parts { links, cx, copies, clock, .. } = &mut state.parts;
+        swap(&mut self.changes, &mut links.changes);
+        swap(&mut self.tasks, &mut state.tasks.due);
+        swap(&mut self.copies, cx.bulk.jobs());
+        // A simulation makes every copy here, so that a seed still fixes the run.
+        if let Clock::Real = clock {
+            self.copies.extract_if(.., |job| job.may_block()).for_each(|job| copies.add(job));
+            state.parts.start_copies();
         }
     }
 
@@ -89,15 +101,8 @@ impl Batch {
 
     #[inline(never)]
     fn empty_the_rest(&mut self, state: &mut State) {
-        let Parts { links, cx, .. } = &mut state.parts;
         self.polled.drain(..).for_each(|id| state.tasks.reap(id));
-        for job in self.copies.drain(..) {
-            let (link, mut job) = (job.fragment.link, Some(job));
-            links.transfers(link, &mut cx.bulk, |it, bulk| {
-                job.take().map(|job| it.staged(job, bulk))
-            });
-            job.into_iter().for_each(|job| cx.bulk.discard(job));
-        }
+        self.copies.drain(..).for_each(|job| state.parts.on_copied(job));
         self.tasks.shrink_to(KEPT_ROOM);
         self.polled.shrink_to(KEPT_ROOM);
     }

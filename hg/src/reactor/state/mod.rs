@@ -6,6 +6,7 @@
 mod admission;
 mod batch;
 mod clock;
+mod copies;
 mod cores;
 mod counted;
 mod dials;
@@ -32,7 +33,7 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use petasos_bulk::memory::Memory;
-use petasos_bulk::protocol::{Permission, RegionId, Resources};
+use petasos_bulk::protocol::{Permission, RegionId, Resources, StagingJob};
 use petasos_bulk::{Key, LinkId, OperationId, Stock};
 use petasos_na::provider::Time;
 use petasos_na::{Error, ErrorKind, Payload, Result};
@@ -53,7 +54,7 @@ use self::parts::{Parts, caller_gone, timed_out};
 use self::patrol::Patrol;
 pub(crate) use self::post::{Outgoing, Post, Started, Terms, call_at_once, claim};
 pub(crate) use self::requests::{Detour, Fate, Request};
-pub(crate) use self::served::{Job, Parent, Served, Step, Verdict};
+pub(crate) use self::served::{Assignment, Parent, Served, Step, Verdict};
 pub(crate) use self::shutdown::Shutdown;
 pub(crate) use self::tasks::{Runnable, Tasks};
 use crate::budget::Allowance;
@@ -113,6 +114,7 @@ impl State {
             links: Links::new(&core, &cx.limits, secret, seed),
             operations: Operations::new(core.floor()),
             admission: Admission::new(number, calls, workers),
+            copies: Default::default(),
             cx,
             clock,
             core,
@@ -472,6 +474,17 @@ impl State {
         }
     }
 
+    /// Goes on with a copy that a thread has made, and gives out the next.
+    pub fn copied(&mut self, job: StagingJob) {
+        self.read_clock();
+        self.parts.copies.done(job.fragment.link);
+        self.parts.on_copied(job);
+        self.parts.start_copies();
+        if !self.in_round {
+            self.flush_now();
+        }
+    }
+
     /// Whether anything is to be done as the lock is released.
     #[inline]
     pub fn has_leftovers(&self) -> bool {
@@ -479,8 +492,8 @@ impl State {
             || self.life.is_closed()
     }
 
-    /// The runs of blocking handlers that have been given a worker.
-    pub fn take_jobs(&mut self) -> Vec<(Served, Job)> {
+    /// What the workers' threads are to start.
+    pub fn take_jobs(&mut self) -> Vec<Assignment> {
         std::mem::take(&mut self.parts.admission.jobs)
     }
 }

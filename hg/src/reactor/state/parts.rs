@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use petasos_bulk::protocol::Event as BulkEvent;
+use petasos_bulk::protocol::{Event as BulkEvent, StagingJob};
 use petasos_bulk::{LinkId, OperationId, Stock, Summary};
 use petasos_na::provider::ErrorExt;
 use petasos_na::table::Id;
@@ -11,13 +11,14 @@ use petasos_na::{Error, ErrorKind, Result, log};
 
 use super::admission::Admission;
 use super::clock::Clock;
+use super::copies::Copies;
 use super::cores::{Core, core_of};
 use super::endpoints::Endpoints;
 use super::links::Links;
 use super::operations::{KEPT_ROOM, Manner, Operations, Outcome, Reply, Stage};
 use super::registering;
 use super::requests::{Detour, Fate, Request};
-use super::served::{Parent, Served};
+use super::served::{Assignment, Parent, Served};
 use crate::counters::Counters;
 use crate::session::{Context, Event, cancelled};
 
@@ -28,6 +29,7 @@ pub(super) struct Parts {
     pub links: Links,
     pub operations: Operations,
     pub admission: Admission,
+    pub copies: Copies,
     pub cx: Context,
     pub clock: Clock,
     pub core: Core,
@@ -284,6 +286,26 @@ impl Parts {
             _ => Err(cause.context("a wait ended early")),
         };
         self.finish(id, result);
+    }
+
+    /// Gives threads the copies that may begin. Those of a link that has ended never do.
+    pub fn start_copies(&mut self) {
+        while let Some(job) = self.copies.next() {
+            let link = job.fragment.link;
+            if self.links.table.get(link).is_some() {
+                self.admission.jobs.push(Assignment::Copy(job));
+            } else {
+                self.cx.bulk.discard(job);
+                self.copies.done(link);
+            }
+        }
+    }
+
+    /// Goes on with the fragment of a copy that has run.
+    pub fn on_copied(&mut self, job: StagingJob) {
+        let (Self { links, cx, .. }, link, mut job) = (self, job.fragment.link, Some(job));
+        links.transfers(link, &mut cx.bulk, |it, bulk| job.take().map(|job| it.staged(job, bulk)));
+        job.into_iter().for_each(|job| cx.bulk.discard(job));
     }
 
     /// Hands a pool's free buffers to the operations that wait for them.

@@ -3,6 +3,7 @@
 use std::num::NonZeroU32;
 use std::time::Duration;
 
+use petasos_bulk::protocol::StagingJob;
 use petasos_bulk::shares::Tenant;
 use petasos_bulk::{OperationId, Task};
 use petasos_na::provider::Time;
@@ -67,6 +68,12 @@ pub(crate) type Verdict = Result<bool>;
 
 /// The run of a blocking handler.
 pub(crate) type Job = Box<dyn FnOnce() -> (Verdict, Payload) + Send>;
+
+/// What a worker's thread is given.
+pub(crate) enum Assignment {
+    Job(Served, Job),
+    Copy(StagingJob),
+}
 
 /// Work for a worker that is no call of its own.
 pub(crate) struct Step {
