@@ -73,10 +73,15 @@ impl Payload {
     pub fn fill(&mut self, bytes: &[u8]) -> Result<()> {
         debug_assert!(self.buffer.is_none() && self.len == 0);
         if bytes.len() > IN_PLACE {
-            return self.append_to_buffer(bytes);
+            return self.fill_a_buffer(bytes);
         }
         copy::short(&mut self.in_place, bytes);
         Ok(self.len = bytes.len() as u8)
+    }
+
+    #[inline(never)]
+    fn fill_a_buffer(&mut self, bytes: &[u8]) -> Result<()> {
+        append_to(self.buffer.get_or_insert_with(spare_buffer), bytes)
     }
 
     /// Adds a few bytes.
@@ -95,11 +100,7 @@ impl Payload {
 
     #[inline(never)]
     fn append_to_buffer(&mut self, bytes: &[u8]) -> Result<()> {
-        let buffer = self.as_vec();
-        if bytes.len() > (buffer.capacity() - buffer.len()).min(SHORT) {
-            return append_long(buffer, bytes);
-        }
-        Ok(buffer.extend_from_slice(bytes))
+        append_to(self.as_vec(), bytes)
     }
 
     /// Its buffer, into which this moves bytes that are in place.
@@ -134,6 +135,14 @@ impl Payload {
         }
         self.len = 0;
     }
+}
+
+#[inline]
+fn append_to(buffer: &mut Vec<u8>, bytes: &[u8]) -> Result<()> {
+    if bytes.len() > (buffer.capacity() - buffer.len()).min(SHORT) {
+        return append_long(buffer, bytes);
+    }
+    Ok(buffer.extend_from_slice(bytes))
 }
 
 #[cold]
@@ -173,11 +182,15 @@ fn keep_large(buffer: Vec<u8>) {
 /// A buffer with the first `len` of `bytes`. Copying all of them takes no call.
 #[inline(never)]
 fn buffer_with(bytes: &[u8; IN_PLACE], len: u8) -> Buffer {
-    let spare = SPARE.try_with(|spare| spare.borrow_mut().pop()).ok().flatten();
-    let mut buffer = spare.unwrap_or_else(new_buffer);
+    let mut buffer = spare_buffer();
     buffer.extend_from_slice(bytes);
     buffer.truncate(len.into());
     buffer
+}
+
+#[inline]
+fn spare_buffer() -> Buffer {
+    SPARE.try_with(|spare| spare.borrow_mut().pop()).ok().flatten().unwrap_or_else(new_buffer)
 }
 
 #[cold]

@@ -34,21 +34,12 @@ enum Purpose {
 pub struct Handle {
     /// As it travels: a [`Head`], the owner's address, and then any data that came with it.
     bytes: Arc<[u8]>,
-    place: Place,
-}
-
-/// Where a handle is. With a whole word for that, it moves in few pieces.
-#[derive(Clone)]
-#[repr(u64)]
-enum Place {
-    Owner {
-        /// Whether a request that carries it is to bring a grant.
-        offered: bool,
-        /// The whole exposure's handle with its data, which lives as long as the exposure does.
-        with_data: Option<Weak<[u8]>>,
-    },
-    /// With the task that its data came for, if any did.
-    Peer(Task),
+    /// The task that such data came for.
+    carried_for: Task,
+    /// At its owner: the whole exposure's handle with its data, which lives as long as the exposure does.
+    with_data: Option<Weak<[u8]>>,
+    /// Whether a request that carries it without data is to bring a grant. That is so only there too.
+    offered: bool,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -92,15 +83,15 @@ impl Handle {
             addr_len: (addr.len() as u16).into(),
         };
         let bytes = [head.as_bytes(), addr.as_bytes()].concat().into();
-        Self { bytes, place: Place::Owner { offered: false, with_data: None } }
+        Self { bytes, carried_for: Task::NONE, with_data: None, offered: false }
     }
 
     /// Says what goes with a request that carries it, or a slice of it: a grant if it is `offered`, or
     /// else its part of `data`, for as long as the copy that this returns is kept.
     pub fn accompany(&mut self, offered: bool, data: Option<&[u8]>) -> Option<Arc<[u8]>> {
         let copy = data.map(|data| Arc::from([&self.bytes, data].concat()));
-        let offered = offered && self.kind() == MemoryKind::Host;
-        self.place = Place::Owner { offered, with_data: copy.as_ref().map(Arc::downgrade) };
+        self.offered = offered && self.kind() == MemoryKind::Host;
+        self.with_data = copy.as_ref().map(Arc::downgrade);
         copy
     }
 
@@ -142,7 +133,7 @@ impl Handle {
     /// All of its data, if that came with it for `task`.
     #[inline]
     pub fn carried(&self, task: Task) -> Option<&[u8]> {
-        let is_ours = matches!(self.place, Place::Peer(receiver) if receiver == task);
+        let is_ours = self.carried_for == task;
         self.bytes.get(self.head().bare_len()..).filter(|data| is_ours && !data.is_empty())
     }
 
@@ -179,7 +170,7 @@ impl Handle {
         let head = Head { key, narrowed, offset: offset.into(), len: len.into(), ..*whole };
         let data = part(&self.bytes[whole.bare_len()..], offset - whole.offset.get(), len);
         let bytes = [head.as_bytes(), self.addr_bytes(), data].concat().into();
-        Ok(Self { bytes, place: self.place.clone() })
+        Ok(Self { bytes, with_data: self.with_data.clone(), ..*self })
     }
 
     #[inline]
@@ -204,17 +195,16 @@ impl Handle {
     /// part of that. Otherwise this notes it for a grant, if it is to have one.
     #[inline]
     fn what_goes_with_it(&self, purpose: Purpose) -> Option<Arc<[u8]>> {
-        let Place::Owner { offered, with_data } = &self.place else { return None };
-        let Head { key, offset, len, .. } = *self.head();
+        let (Head { key, offset, len, .. }, Self { with_data, offered, .. }) = (self.head(), self);
         let whole =
             with_data.as_ref().and_then(Weak::upgrade).filter(|_| inline::may_carry(len.get()));
         let permission = match purpose {
-            _ if whole.is_some() || !offered || len == 0 => return whole,
+            _ if whole.is_some() || !offered || *len == 0 => return whole,
             Purpose::Read => Permission::Read,
             Purpose::Write => Permission::Write,
             Purpose::Atomics32 | Purpose::Atomics64 => return None,
         };
-        Offers::note(Offer { key, offset: offset.get(), len: len.get(), permission });
+        Offers::note(Offer { key: *key, offset: offset.get(), len: len.get(), permission });
         None
     }
 
@@ -239,7 +229,7 @@ impl Handle {
         }
         let task = inline::receiver_of(data.len());
         let kept = if task == Task::NONE { &bytes[..head.bare_len()] } else { bytes };
-        Ok(Self { bytes: kept.into(), place: Place::Peer(task) })
+        Ok(Self { bytes: kept.into(), carried_for: task, with_data: None, offered: false })
     }
 }
 

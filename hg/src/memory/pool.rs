@@ -63,7 +63,7 @@ impl Pool {
     pub(super) fn wait_for(&self, need: Need, holder: Option<u64>) -> Operation<PoolBuf> {
         Operation::new(
             self.anchors.local(),
-            Work::Buffer(Wish { stock: self.stock.clone(), need, holder }, Exclusive::new),
+            Work::Buffer(Some(Wish { stock: self.stock.clone(), need, holder }), Exclusive::new),
             |outcome, _| match outcome {
                 Outcome::Buffer(buffer) => Ok(buffer),
                 other => Err(failure(other)),

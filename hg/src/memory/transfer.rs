@@ -180,9 +180,12 @@ impl Spec {
         let BulkConfig { pull_method: None, checksum: false, .. } = anchor.bulk_config() else {
             return None;
         };
-        handle.carried(parent.as_ref()?.task()).filter(|_| {
-            // The planner says what it does, if anyone listens.
+        let call = parent.as_ref()?;
+        handle.carried(call.task()).filter(|_| {
             anchor.has_just_begun(&context::terms(*parent))
+                // The owner may have taken its memory back by then.
+                && !anchor.may_have_reached(call.deadline)
+                // The planner says what it does, if anyone listens.
                 && !log::is_wanted(Level::DEBUG)
                 && context::may_be_eager()
         })

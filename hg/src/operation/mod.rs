@@ -33,8 +33,8 @@ pub(crate) enum Work<T = (), E = Error> {
     Task(Box<dyn FnOnce(Scope) -> Box<dyn Running<T, E>> + Send + Sync>),
     Atomic(Box<(Result<Target>, Access)>),
     Reclaim(Exposure),
-    /// With what makes the result of a buffer that is at hand.
-    Buffer(Wish, fn(PoolBuf) -> Exclusive<T>),
+    /// With what makes the result of a buffer that is at hand. Only starting it takes the wish.
+    Buffer(Option<Wish>, fn(PoolBuf) -> Exclusive<T>),
     Step(Exclusive<Step>),
     Sleep(Duration),
     UntilCancelled,
@@ -54,14 +54,26 @@ pub(crate) struct Wish {
 impl Wish {
     #[inline]
     fn post(&self, anchor: &Anchor, terms: &Terms) -> Result<Started<PoolBuf>> {
-        let (Self { stock, need, holder }, eager) = (self, context::may_be_eager());
+        let eager = context::may_be_eager();
         if eager
             && anchor.has_just_begun(terms)
-            && let Some(buffer) = stock.try_take(claim(terms.parent, *need, None), 0)
+            && let Some(buffer) = self.stock.try_take(claim(terms.parent, self.need, None), 0)
         {
             return Ok(Started::Ready(buffer));
         }
-        anchor.with_state(|state| Post::new(state, terms).buffer(stock, *need, *holder, eager))
+        self.post_under_the_lock(anchor, terms, eager)
+    }
+
+    #[inline(never)]
+    fn post_under_the_lock(
+        &self,
+        anchor: &Anchor,
+        terms: &Terms,
+        eager: bool,
+    ) -> Result<Started<PoolBuf>> {
+        anchor.with_state(|state| {
+            Post::new(state, terms).buffer(&self.stock, self.need, self.holder, eager)
+        })
     }
 }
 
@@ -184,8 +196,8 @@ fn post_any_call(state: &mut State, terms: &Terms, call: &mut Outgoing) -> Opera
 
 #[inline(never)]
 fn post<T, E>(anchor: &Arc<Anchor>, terms: &Terms, work: &mut Work<T, E>) -> Progress<T, E> {
-    if let Work::Buffer(..) = work
-        && let Work::Buffer(wish, wrap) = replace(work, Work::UntilClosed)
+    if let Work::Buffer(wish, wrap) = work
+        && let Some(wish) = wish.take()
     {
         return match wish.post(anchor, terms) {
             Ok(Started::Ready(buffer)) => Progress::Ready(wrap(buffer)),

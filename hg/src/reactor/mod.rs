@@ -250,16 +250,18 @@ impl Reactor {
         state.check(call.deadline, call.serial)
     }
 
-    /// Whether work on these terms may start, as far as that can be told without the lock. It can be for
-    /// a call's handler in its first step: the round that admitted that call has made sure of the rest.
+    /// Whether work on these terms is part of the first step of a call's handler. The round that admitted
+    /// that call has made sure that it may start, so that needs no lock.
     #[inline]
     pub fn has_just_begun(&self, terms: &Terms) -> bool {
-        let is_fresh = |call: Parent| {
-            call.reactor == self.number
-                && context::is_dispatching(&call)
-                && !self.clock.may_have_reached(call.deadline)
-        };
+        let is_fresh = |call: Parent| call.reactor == self.number && context::is_dispatching(&call);
         terms.timeout.is_none() && terms.parent.is_some_and(is_fresh)
+    }
+
+    /// False if it is cheap to prove that `time` is still to come.
+    #[inline]
+    pub fn may_have_reached(&self, time: Time) -> bool {
+        self.clock.may_have_reached(time)
     }
 
     /// Sends what has been posted.

@@ -90,16 +90,20 @@ impl Outbox {
     }
 
     /// The same, with any head.
-    #[inline(never)]
+    #[inline]
     pub fn send_or_keep(&mut self, wire: &mut (impl Wire + ?Sized), head: &[u8], body: &[u8]) {
-        if wire.send(head, body).is_ok() {
-            self.moved = true;
-        } else {
-            let mut frame = Payload::from_slice(head);
-            frame.extend_from_slice(body);
-            self.full = true;
-            self.push(frame);
+        match wire.send(head, body) {
+            Ok(()) => self.moved = true,
+            Err(Full) => self.keep(head, body),
         }
+    }
+
+    #[cold]
+    fn keep(&mut self, head: &[u8], body: &[u8]) {
+        let mut frame = Payload::from_slice(head);
+        frame.extend_from_slice(body);
+        self.full = true;
+        self.push(frame);
     }
 
     /// Sends `head` with as much of `body` as fits into a frame, and returns how much that was,

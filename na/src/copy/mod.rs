@@ -19,6 +19,8 @@ pub use self::crew::{Crew, Work};
 /// cache, so they do not prefetch.
 pub const LONG: usize = 256 << 10;
 
+/// glibc copies this much in vector registers by itself.
+const SHORT: usize = 2048;
 /// What one thread takes of a long copy at a time.
 const PART: usize = 32 << 10;
 
@@ -72,7 +74,9 @@ impl Ends {
 #[inline]
 pub unsafe fn raw(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the caller's promise.
-    unsafe { if len < LONG { alone(from, to, len, false) } else { long(Ends(from, to), len) } }
+    unsafe {
+        if len <= SHORT { from.copy_to_nonoverlapping(to, len) } else { long(Ends(from, to), len) }
+    }
 }
 
 /// # Safety
@@ -83,7 +87,7 @@ unsafe fn long(ends: Ends, len: usize) {
     in_parts(len, &|part| {
         let (from, to) = ends.at(part.start);
         // SAFETY: this is a part of the caller's copy.
-        unsafe { alone(from, to, part.len(), true) };
+        unsafe { alone(from, to, part.len(), len >= LONG) };
         true
     });
 }
@@ -117,13 +121,20 @@ unsafe fn alone(from: *const u8, to: *mut u8, len: usize, of_long: bool) {
 /// As for [`raw`].
 #[inline]
 pub unsafe fn for_another_core(from: *const u8, to: *mut u8, len: usize) {
-    #[cfg(target_arch = "x86_64")]
-    if len >= x86::PAGE && x86::is_amd() {
+    #[inline(never)]
+    unsafe fn not_short(from: *const u8, to: *mut u8, len: usize) {
+        #[cfg(target_arch = "x86_64")]
+        if len >= x86::PAGE && x86::is_amd() {
+            // SAFETY: the caller's promise.
+            return unsafe { x86::past_the_cache(from, to, len) };
+        }
         // SAFETY: the caller's promise.
-        return unsafe { x86::past_the_cache(from, to, len) };
+        unsafe { raw(from, to, len) }
     }
     // SAFETY: the caller's promise.
-    unsafe { raw(from, to, len) }
+    unsafe {
+        if len <= SHORT { from.copy_to_nonoverlapping(to, len) } else { not_short(from, to, len) }
+    }
 }
 
 /// Copies from memory that may be taken back at any moment, for as long as it `is_ours`. Returns

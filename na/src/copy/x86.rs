@@ -9,8 +9,6 @@ pub const PAGE: usize = 4096;
 pub const LINE: usize = 64;
 /// What [`through_registers`] holds at a time.
 pub const BLOCK: usize = size_of::<[__m256i; 8]>();
-/// glibc copies this much in vector registers by itself.
-const SHORT: usize = 2048;
 /// How far ahead of the copy [`prefetching`] asks for lines.
 const AHEAD: usize = 1024;
 
@@ -23,7 +21,7 @@ pub fn is_amd() -> bool {
 /// Whether this copy is one for [`in_vectors`], and the processor can run that.
 #[inline]
 pub fn is_skewed(from: *const u8, to: *mut u8, len: usize) -> bool {
-    len > SHORT
+    len > super::SHORT
         && !to.addr().wrapping_sub(from.addr()).is_multiple_of(size_of::<__m256i>())
         && is_amd()
         && is_x86_feature_detected!("avx2")

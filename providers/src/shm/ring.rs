@@ -150,8 +150,13 @@ impl<M: Memory> Writer<M> {
             return true;
         }
         self.take_slot(len);
-        self.copy_in(self.written.bytes, head);
-        self.copy_in(self.written.bytes + head.len() as u64, body);
+        match wrap::<M>(self.written.bytes, len) {
+            (offset, before) if before == len => {
+                self.memory.write(offset, head);
+                self.memory.write(offset + head.len(), body);
+            }
+            _ => self.copy_round_the_end(head, body),
+        }
         self.written.bytes += self.wanted;
         self.group_bytes += self.wanted;
         if 8 * self.group_bytes >= M::BYTES {
@@ -196,11 +201,11 @@ impl<M: Memory> Writer<M> {
         self.room = M::SLOTS.saturating_sub(used).min(GROUP as u64) as usize;
     }
 
-    #[inline]
-    fn copy_in(&self, position: u64, bytes: &[u8]) {
-        let (offset, before) = wrap::<M>(position, bytes.len());
-        self.memory.write(offset, &bytes[..before]);
-        if before < bytes.len() {
+    #[inline(never)]
+    fn copy_round_the_end(&self, head: &[u8], body: &[u8]) {
+        for (skip, bytes) in [(0, head), (head.len() as u64, body)] {
+            let (offset, before) = wrap::<M>(self.written.bytes + skip, bytes.len());
+            self.memory.write(offset, &bytes[..before]);
             self.memory.write(0, &bytes[before..]);
         }
     }

@@ -281,7 +281,7 @@ impl<'a> Post<'a> {
 
     /// Yields a buffer of `stock`: at once if one is free and this is `eager`. Outside a call, `holder`
     /// says who will hold it.
-    #[inline(never)]
+    #[inline]
     pub fn buffer(
         self,
         stock: &Stock,
