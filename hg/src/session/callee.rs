@@ -95,7 +95,12 @@ impl Callee {
 
     pub fn is_starved(&mut self) -> bool {
         self.incoming.as_mut().is_some_and(|incoming| incoming.0.is_starved())
-            | self.replies.values_mut().next().is_some_and(Outgoing::is_stuck)
+    }
+
+    /// The long messages that are under way.
+    #[inline]
+    pub fn messages(&mut self) -> (Option<&mut Incoming>, Option<&mut Outgoing>) {
+        (self.incoming.as_mut().map(|it| &mut it.0), self.replies.values_mut().next())
     }
 
     /// Takes in a request that needs no second thought: it is light, whole and welcome. Returns the

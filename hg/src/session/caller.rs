@@ -116,7 +116,12 @@ impl Caller {
 
     pub fn is_starved(&mut self) -> bool {
         self.incoming.as_mut().is_some_and(|incoming| incoming.is_starved())
-            | self.outgoing.as_mut().is_some_and(|outgoing| outgoing.is_stuck())
+    }
+
+    /// The long messages that are under way.
+    #[inline]
+    pub fn messages(&mut self) -> (Option<&mut Incoming>, Option<&mut Outgoing>) {
+        (self.incoming.as_deref_mut(), self.outgoing.as_deref_mut())
     }
 
     /// Whether handlers wait for the peer, and it has answered nothing since this was last asked.

@@ -12,6 +12,7 @@ pub const PROOF: u8 = 2;
 /// `flag` is an error code; then its text.
 pub const BYE: u8 = 3;
 pub const PING: u8 = 4;
+/// `flag` is 1 if the pull of a parcel has got further since the last one.
 pub const PONG: u8 = 5;
 /// A [`RequestHead`], and the first of `len` bytes.
 pub const REQUEST: u8 = 6;

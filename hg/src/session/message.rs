@@ -28,11 +28,6 @@ impl Outgoing {
         self.shipment.as_ref().is_some_and(|it| it.is_sent())
     }
 
-    /// Whether it is a parcel, and was that already when this was last asked.
-    pub fn is_stuck(&mut self) -> bool {
-        self.shipment.as_mut().is_some_and(|it| it.is_stuck())
-    }
-
     /// Sends the next frame, which begins with `head`. Returns its bytes, or 0 if it has to wait.
     pub fn send(&mut self, head: Head, outbox: &mut Outbox, wire: &mut impl Wire) -> usize {
         let sent = outbox.send(wire, head.as_bytes(), &self.payload[self.sent..]).unwrap_or(0);
@@ -52,7 +47,9 @@ pub(super) struct Incoming {
     /// The bytes so far, or why they are being discarded.
     pub bytes: Result<Payload>,
     /// Whether any came since this was last asked.
-    grew: bool,
+    pub grew: bool,
+    /// Whether its pull has got further, and its sender has yet to hear so.
+    pub has_news: bool,
     /// Its key, while it is being pulled as a parcel.
     pub parcel: Option<Key>,
 }
@@ -60,7 +57,14 @@ pub(super) struct Incoming {
 impl Incoming {
     pub fn new(head: Head) -> Self {
         let missing = head.len.get() as usize;
-        Self { head, missing, bytes: Ok(Payload::default()), grew: true, parcel: None }
+        Self {
+            head,
+            missing,
+            bytes: Ok(Payload::default()),
+            grew: true,
+            has_news: false,
+            parcel: None,
+        }
     }
 
     pub fn of_parcel(head: Head, key: Key) -> Self {

@@ -58,6 +58,10 @@ pub(crate) struct Session {
     callee: Callee,
     transfers: Transfers,
     liveness: Liveness,
+    /// The provider's backlog, while our transfers wait for that to be read.
+    backlog: Option<u64>,
+    /// Whether a transfer has got further, and `is_held_up` has yet to say so.
+    progressed: bool,
 }
 
 #[derive(Default)]
@@ -215,8 +219,8 @@ impl Session {
             (frames::CANCEL, _) => {
                 self.callee.on_cancel(head.slot.get(), self.tenant, &mut self.outbox, cx)
             }
-            (frames::PING, _) => self.outbox.push(Head::bare(frames::PONG, 0).with(&[])),
-            (frames::PONG, _) => {}
+            (frames::PING, _) => self.on_ping(),
+            (frames::PONG, _) => self.on_pong(head),
             _ => self.transfers(|transfers| transfers.handle_frame(head, rest, &mut cx.bulk))?,
         }
         Ok(None)
@@ -329,8 +333,14 @@ impl Session {
     /// get a frame each, so that nothing small waits for the whole of something large.
     pub fn send(&mut self, wire: &mut impl Wire, cx: &mut Context) -> Result<Turn> {
         let (mut turn, mut total) = (Turn::default(), 0);
+        let waits = self.awaits_backlog(wire);
+        if self.fetches().next().is_some() {
+            self.progressed |= self.note_progress();
+        }
         loop {
-            self.transfers(|transfers| transfers.advance(wire.rma(), cx.now, &mut cx.bulk));
+            if !waits {
+                self.transfers(|transfers| transfers.advance(wire.rma(), cx.now, &mut cx.bulk));
+            }
             let controls = self.outbox.pump(wire);
             let lender = self.lends.then_some(&mut self.transfers);
             let messages = self.caller.pump(lender, &mut self.outbox, wire, cx);
@@ -353,7 +363,7 @@ impl Session {
             self.outbox.append(self.transfers.control_frames());
             (turn.sent_messages, total) = (turn.sent_messages || messages > 0, total + sent);
             if sent == 0 || total >= TURN {
-                turn.unfinished = sent > 0;
+                turn.unfinished = sent > 0 || waits;
                 break;
             }
         }
@@ -364,6 +374,13 @@ impl Session {
             return Err(violation("the peer asks for more without reading the answers"));
         }
         Ok(turn)
+    }
+
+    /// Whether transfers must wait for the next round, as a grant's recall may lie unread.
+    fn awaits_backlog(&mut self, wire: &mut impl Wire) -> bool {
+        let backlog = self.transfers.has_borrowed().then(|| wire.rma()?.backlog()).flatten();
+        self.backlog = backlog.filter(|now| self.backlog.is_none_or(|first| first == *now));
+        self.backlog.is_some()
     }
 
     /// Says that the wire, which was full, has room.
@@ -401,7 +418,7 @@ impl Session {
     /// Whether our transfers or our handlers' calls wait for the peer, and none has got any further
     /// since this was last asked.
     pub fn is_held_up(&mut self) -> bool {
-        self.caller.is_held_up() | self.transfers.is_held_up()
+        self.caller.is_held_up() | !(self.note_progress() | std::mem::take(&mut self.progressed))
     }
 
     /// Our transfers and atomics that have not ended.
@@ -423,12 +440,16 @@ impl Session {
     pub fn tick(&mut self, unused: bool, cx: &mut Context) -> Result<bool> {
         self.callee.expire_incoming(cx);
         let overdue = self.transfers.tick(tick_length(&cx.limits), &cx.bulk);
-        let stuck = self.outbox.is_stuck() | self.caller.is_starved() | self.callee.is_starved();
+        let unheard = self.shipments().fold(false, |any, it| any | it.is_stuck());
+        let starved = self.caller.is_starved() | self.callee.is_starved();
+        let stuck = self.outbox.is_stuck() | starved | unheard;
         let signs = Signs { ready: self.is_ready(), busy: self.is_busy(), stuck, unused, overdue };
         let need = self.liveness.tick(signs, &cx.limits)?;
         match need {
-            Need::PingAndTick => self.outbox.push(Head::bare(frames::PING, 0).with(&[])),
-            Need::Tick => {}
+            Need::Tick if !unheard => {}
+            Need::Tick | Need::PingAndTick => {
+                self.outbox.push(Head::bare(frames::PING, 0).with(&[]))
+            }
             Need::Nothing => {
                 self.caller.shrink();
                 self.callee.shrink();

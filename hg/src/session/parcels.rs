@@ -2,12 +2,14 @@
 //!
 //! The first frame of such a message has a key, and no bytes. The sender keeps those until it hears
 //! `TAKEN`, even if the call is given up, so it never has to take a grant back from a live peer.
+//! It cannot see the pull, so when that takes long it pings, and the `PONG` says whether it goes on.
 
 use std::task::Poll;
 
 use petasos_bulk::protocol::{Parcel, Transfers};
 use petasos_bulk::{Key, Offers};
 use petasos_na::frame::{Head, take, violation};
+use petasos_na::provider::MIN_FRAME;
 use petasos_na::{Payload, Result};
 use zerocopy::IntoBytes;
 
@@ -15,6 +17,7 @@ use super::Session;
 use super::callee::Inbound;
 use super::context::Context;
 use super::frames;
+use super::message::Incoming;
 use super::outbox::{Outbox, Wire};
 
 /// A shorter message fits a transport's own buffers, and is sooner copied than registered.
@@ -28,8 +31,10 @@ pub(super) struct Shipment {
     unsent: Option<(Payload, Offers)>,
     /// Whether its call was given up, and the peer has yet to be told.
     pub cancelled: bool,
-    /// Whether it has seen a tick.
+    /// Whether it has seen a tick since the peer last said that the pull goes on.
     aged: bool,
+    /// How many more times the peer may say so: as often as it could have read a frame of it.
+    excuses: usize,
 }
 
 impl Shipment {
@@ -44,8 +49,8 @@ impl Shipment {
         let slot = take::<Head>(&mut &*head).ok()?.slot.get();
         let parcel = Parcel::new(std::mem::take(bytes), secret, offers, &mut cx.bulk);
         let frame = Head::bare(frames::PARCEL, slot).with(&[parcel.key.as_bytes(), head]);
-        let unsent = Some((frame, std::mem::take(offers)));
-        Some(Box::new(Self { parcel, len, unsent, cancelled: false, aged: false }))
+        let (unsent, excuses) = (Some((frame, std::mem::take(offers))), len / MIN_FRAME);
+        Some(Box::new(Self { parcel, len, unsent, cancelled: false, aged: false, excuses }))
     }
 
     /// Queues the frame that is due, if any, and returns its bytes.
@@ -80,7 +85,7 @@ impl Shipment {
         self.unsent.is_none()
     }
 
-    /// Whether it was here already when this was last asked.
+    /// Whether nothing has been heard of it since this was last asked.
     pub fn is_stuck(&mut self) -> bool {
         std::mem::replace(&mut self.aged, true)
     }
@@ -91,6 +96,37 @@ impl Shipment {
 }
 
 impl Session {
+    /// The parcels that we are pulling.
+    pub(super) fn fetches(&mut self) -> impl Iterator<Item = &mut Incoming> {
+        let both = [self.caller.messages().0, self.callee.messages().0];
+        both.into_iter().flatten().filter(|it| it.parcel.is_some())
+    }
+
+    /// Ours, which the peer is to pull.
+    pub(super) fn shipments(&mut self) -> impl Iterator<Item = &mut Shipment> {
+        let both = [self.caller.messages().1, self.callee.messages().1];
+        both.into_iter().filter_map(|it| it?.shipment.as_deref_mut())
+    }
+
+    /// Whether our transfers, if any, have got further since this was last asked. A parcel takes turns
+    /// with the others, so any progress counts for it.
+    pub(super) fn note_progress(&mut self) -> bool {
+        let progressed = !self.transfers.is_held_up();
+        self.fetches().filter(|_| progressed).for_each(|it| (it.grew, it.has_news) = (true, true));
+        progressed
+    }
+
+    pub(super) fn on_ping(&mut self) {
+        let news = self.fetches().fold(false, |any, it| any | std::mem::take(&mut it.has_news));
+        self.outbox.push(Head::new(frames::PONG, news.into(), 0, 0).with(&[]));
+    }
+
+    pub(super) fn on_pong(&mut self, head: Head) {
+        for shipment in self.shipments().filter(|it| head.flag != 0 && it.excuses > 0) {
+            (shipment.aged, shipment.excuses) = (false, shipment.excuses - 1);
+        }
+    }
+
     /// Acts on what follows the head of a `PARCEL` frame.
     pub(super) fn on_parcel(&mut self, mut rest: &[u8], cx: &mut Context) -> Result<()> {
         let (key, head): (Key, Head) = (take(&mut rest)?, take(&mut rest)?);

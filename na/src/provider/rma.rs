@@ -146,6 +146,12 @@ pub unsafe trait Rma {
         false
     }
 
+    /// Where a dead key ends its connection: if messages may have lain unread for a while, a number
+    /// that changes once they are read. One of them may recall a grant that the engine would use.
+    fn backlog(&self) -> Option<u64> {
+        None
+    }
+
     /// Registers `span`. After an error the engine uses messages for that memory.
     ///
     /// # Safety

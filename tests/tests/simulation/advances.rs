@@ -396,3 +396,30 @@ fn live_peer_that_keeps_a_recalled_grant_is_dropped() {
     pair.sim.sleep(100 * SECOND).unwrap();
     assert_eq!(pair.counters().links, 0);
 }
+
+#[test]
+fn long_message_may_outlast_peer_timeout_for_as_long_as_its_pull_gets_further() {
+    const SWAP: Rpc<(Bytes, usize), Bytes> = Rpc::new("advances.swap");
+    for (request, reply) in [(60 << 20, 0), (0, 60 << 20)] {
+        let sim = Sim::with_fabric(1, SimFabric::ReadOnly);
+        let engine = || sim.engine().configure(|config| config.limits.peer_timeout = SECOND);
+        let (server, client) =
+            (engine().listen("sim://").build().unwrap(), engine().build().unwrap());
+        server.register(SWAP, async |_, (_, len)| Ok(vec![0; len].into())).unwrap();
+        let (peer, args) = (client.peer(server.addr()).unwrap(), (vec![0; request].into(), reply));
+        // The pull has 15 fragments, which end at any time within `lateness`.
+        let call = |lateness| {
+            let mut faults = SimFaults::default();
+            (faults.late_completions, faults.lateness) = (1.0, lateness);
+            sim.set_faults(faults);
+            let began = sim.elapsed();
+            (peer.call(SWAP, &args).wait().map(|it| it.len()), sim.elapsed() - began)
+        };
+        let (slow, took) = call(3 * SECOND);
+        assert_eq!(slow.unwrap(), reply);
+        assert!(took > 2 * SECOND, "{took:?}");
+        let (stuck, took) = call(1_000_000 * SECOND);
+        assert_eq!(stuck.unwrap_err().kind(), Some(ErrorKind::Disconnected));
+        assert!(took < 2 * SECOND, "{took:?}");
+    }
+}

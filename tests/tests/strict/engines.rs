@@ -1,6 +1,7 @@
 //! What each fabric needs of an engine, beyond the conformance suite.
 
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Barrier, mpsc};
+use std::time::Duration;
 
 use petasos::{Builder, Call, Engine, ErrorKind, RemoteRead, Rpc};
 use petasos_tests::conformance::absence::handler_needs_nothing_of_the_owner;
@@ -46,7 +47,8 @@ fn efa_survives_an_error_of_no_operation_and_reads_it() {
         peer.call(PING, &()).wait().unwrap();
         controls::report_stray_errors();
         peer.call(PING, &()).wait().unwrap();
-        assert_eq!(controls::unread_events(), 0);
+        // An idle core reads its own when it next polls.
+        until(&client, || controls::unread_events() == 0);
     });
 }
 
@@ -133,5 +135,43 @@ fn memory_is_registered_outside_the_lock_on_both_sides() {
             assert!(!lock_was_free.is_empty() && !lock_was_free.contains(&false), "{listen}");
             assert_eq!(pair.client.stats().counters.registrations, 1, "{listen}");
         }
+    });
+}
+
+#[test]
+fn verbs_handler_that_pulls_after_its_caller_has_reclaimed_is_refused_and_keeps_the_link() {
+    const LATE: Rpc<RemoteRead, ()> = Rpc::new("test.late");
+    alone_with(NO_CACHE, || {
+        let (server, client) = (serve(rig(VERBS).listening()), rig(VERBS).client());
+        let (gate, (report, reports)) = (Arc::new(Barrier::new(2)), mpsc::channel());
+        let (theirs, pool) = (gate.clone(), server.pool(2, LEN).unwrap());
+        let pull = move |call: Call, from: RemoteRead, responder| {
+            // It blocks the loop, so the server hears nothing meanwhile.
+            (0..2).for_each(|_| _ = theirs.wait());
+            std::thread::sleep(Duration::from_millis(1));
+            let pull = call.pull(&from, pool.try_get().unwrap()).detach().start();
+            report.send((pull, responder)).unwrap();
+        };
+        server.register_deferred(LATE, pull).unwrap();
+        let peer = client.peer(server.addr()).unwrap();
+        let from = client.expose_read(pattern(1, LEN)).unwrap();
+        // This registers the pool, so that nothing holds up the late pull.
+        let call = peer.call(LATE, &from.handle()).start();
+        (0..2).for_each(|_| _ = gate.wait());
+        let (pull, responder) = reports.recv().unwrap();
+        responder.send(pull.wait().map(drop));
+        call.wait().unwrap();
+
+        let call = peer.call(LATE, &from.handle()).start();
+        gate.wait();
+        drop(call);
+        from.reclaim().wait().unwrap();
+        let other = peer.call(PING, &()).start();
+        client.flush();
+        gate.wait();
+        let (pull, _responder) = reports.recv().unwrap();
+        let error = pull.wait().unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Revoked, "{error}");
+        other.wait().unwrap();
     });
 }

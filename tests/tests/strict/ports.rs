@@ -17,6 +17,7 @@ struct Heard {
     downs: Vec<ConnId>,
     frames: usize,
     completed: usize,
+    failed: usize,
 }
 
 impl Sink for Heard {
@@ -35,8 +36,7 @@ impl Sink for Heard {
     }
     fn placed(&mut self, _: ConnId, _: &[u8; PLACED_HEAD], _: usize) {}
     fn completed(&mut self, _: OpId, result: Result<()>) {
-        result.unwrap();
-        self.completed += 1;
+        *if result.is_ok() { &mut self.completed } else { &mut self.failed } += 1;
     }
 }
 
@@ -223,5 +223,30 @@ fn damaged_headers_end_at_most_their_connections() {
             pair.settle();
             assert_eq!(pair.server.heard.frames, 1, "{listen} with seed {seed}");
         }
+    });
+}
+
+/// The device may give the new memory the very key that the peer was lent.
+#[test]
+fn verbs_peer_of_a_closed_connection_cannot_reach_memory_that_is_registered_afterwards() {
+    alone_with(NO_CACHE, || {
+        let (old, new, mut ours) = (vec![1; 1 << 16], vec![7; 1 << 16], vec![0; 1 << 16]);
+        let mut pair = Pair::connected(VERBS, 2);
+        pair.lend(&old);
+        pair.server.provider.close(pair.server.heard.ups.remove(0));
+        let (grant, local) = (pair.lend(&new), Span::of_mut(&mut ours));
+        let Side { provider, heard } = &mut pair.client;
+        let (rma, conn, op) = (provider.rma().unwrap(), heard.ups[0], OpId::private(0));
+        // SAFETY: the memory outlives the pair, and is not read before the transfer has ended.
+        unsafe {
+            let registration = rma.register(local, Access::LocalWrite).unwrap();
+            rma.start(conn, Direction::Pull, registration, local, Landing::Private, grant, op);
+        }
+        with_watchdog(|| {
+            while heard.completed + heard.failed == 0 {
+                provider.poll(pair.now, heard);
+            }
+        });
+        assert!(heard.failed == 1 && !ours.contains(&7));
     });
 }

@@ -88,8 +88,18 @@ impl Port {
         self.post_messages(conn, 0);
         if self.fence() == Some(Fence::Close) || (is_own && was != State::Open) {
             self.shut_down(conn);
+        } else if self.is_verbs() && self.connections[conn.0].transfers.has_lent {
+            self.parting.insert(conn);
         }
         self.wake(conn);
+    }
+
+    /// Cuts those farewells short, before the device can give one of their keys to other memory.
+    pub(super) fn end_partings(&mut self) {
+        while let Some(conn) = self.parting.pop_first() {
+            self.shut_down(conn);
+            self.wake(conn);
+        }
     }
 
     fn fence(&self) -> Option<Fence> {
@@ -98,6 +108,7 @@ impl Port {
 
     /// Gives up on what a closing connection has not posted, and tells an endpoint of its own so.
     fn shut_down(&mut self, conn: ConnId) {
+        self.parting.remove(&conn);
         let connection = &mut self.connections[conn.0];
         connection.outbox.discard(&mut self.device.pool);
         if let Path::Own(endpoint) = &connection.path {

@@ -1,6 +1,7 @@
 //! What connected and unconnected endpoints share: the connections and their [`Provider`].
 
 mod alarm;
+mod backlog;
 mod lifecycle;
 mod opening;
 mod receiving;
@@ -19,6 +20,7 @@ use petasos_na::{Error, ErrorKind, Result};
 use slab::Slab;
 
 use self::alarm::Alarm;
+use self::backlog::Backlog;
 pub(super) use self::lifecycle::State;
 use self::opening::Opening;
 pub(super) use self::receiving::OWN_RECEIVES;
@@ -188,6 +190,9 @@ pub(super) struct Port {
     finished: Vec<(OpId, Result<()>)>,
     /// Grows by [`DRAINED`] once every completion that was in the queue has been handled.
     drained: u64,
+    backlog: Backlog,
+    /// The closing connections over which a late peer could still use a key that it was lent.
+    parting: BTreeSet<ConnId>,
     pub now: Time,
     /// The kernel's sockets at our own addresses.
     streams: Vec<ParentOnlyStreams>,
@@ -224,6 +229,8 @@ impl Port {
             by_peer: BTreeSet::new(),
             finished: Vec::new(),
             drained: 0,
+            backlog: Backlog::default(),
+            parting: BTreeSet::new(),
             now: Time::ZERO,
             streams: Vec::new(),
         })
@@ -486,6 +493,7 @@ unsafe impl<C: Connector> Provider for Fabric<C> {
             }
         }
         port.drained += if moved { 1 } else { DRAINED };
+        port.backlog.on_read(port.device.completions.has_backlog(), now);
         port.replenish();
         moved |= connector.poll(port, sink);
         moved |= port.attend(sink);

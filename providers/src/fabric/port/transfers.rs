@@ -34,6 +34,7 @@ pub(super) struct Transfers {
     posted_bytes: usize,
     /// How many of our grants the peer holds.
     grants: usize,
+    pub has_lent: bool,
 }
 
 impl Transfers {
@@ -97,8 +98,11 @@ unsafe impl Rma for Port {
 
     fn reuses_keys(&self) -> bool {
         // A verbs device has 32 bits, of which it changes only 8 when it uses an entry again.
-        let protocol = self.device.info.endpoint().protocol;
-        matches!(protocol, FI_PROTO_RDMA_CM_IB_RC | FI_PROTO_IWARP)
+        self.is_verbs()
+    }
+
+    fn backlog(&self) -> Option<u64> {
+        self.is_verbs().then(|| self.backlog.mark())?
     }
 
     unsafe fn register(&mut self, span: Span, access: Access) -> Result<Registration> {
@@ -106,6 +110,7 @@ unsafe impl Rma for Port {
             let text = format!("{} cannot take back memory that peers write", self.scheme);
             return Err(Error::new(ErrorKind::Unsupported, text));
         }
+        self.end_partings();
         let flags = flags(access, self.device.info.needs(FI_MR_LOCAL));
         // SAFETY: the caller's promise.
         let region = flags.map(|flags| unsafe { self.device.register(span, flags) }).transpose()?;
@@ -115,7 +120,9 @@ unsafe impl Rma for Port {
     fn registrar(&self) -> Option<Arc<dyn Registrar>> {
         let info = &self.device.info;
         // Keys that are ours to pick may collide, and `Device::register` tries again for those.
-        let domain = self.device.domain.share().filter(|_| info.needs(FI_MR_PROV_KEY))?;
+        // Only `register` can end partings.
+        let may_share = info.needs(FI_MR_PROV_KEY) && self.parting.is_empty();
+        let domain = self.device.domain.share().filter(|_| may_share)?;
         Some(Arc::new(Pinner {
             domain,
             name: info.domain_name(),
@@ -161,7 +168,8 @@ unsafe impl Rma for Port {
         let address = if by_address { span.as_ptr().addr() } else { offset } as u64;
         let is_remote = matches!(registered.access, Access::RemoteRead | Access::RemoteWrite);
         let key = registered.region.as_ref().filter(|_| is_remote)?.key()?;
-        self.connections.get_mut(conn.0)?.transfers.grants += 1;
+        let transfers = &mut self.connections.get_mut(conn.0)?.transfers;
+        (transfers.grants, transfers.has_lent) = (transfers.grants + 1, true);
         self.device.grants += 1;
         Some(Grant { address, key, extra: 0 })
     }
