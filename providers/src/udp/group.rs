@@ -9,6 +9,7 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd};
 
 use petasos_na::fork::ParentOnly;
+use petasos_na::log;
 use socket2::{Domain, SockRef, Type};
 
 use super::Socket;
@@ -28,7 +29,9 @@ pub(crate) fn share(
     // Only now: it has been bound without, so the port was free.
     SockRef::from(first).set_reuse_port(true)?;
     let others = (1..count).map(|_| Socket::open(at, true)).collect::<io::Result<Vec<_>>>()?;
-    program.map_or(Ok(()), |program| steer(first, program))?;
+    if let Some(Err(error)) = program.map(|program| steer(first, program)) {
+        log!(warn, %error, "the kernel will not steer packets, so cores pass them on, which is slower");
+    }
     let admit_guards = |admit| {
         others.iter().chain([first]).try_for_each(|it| SockRef::from(it).set_reuse_address(admit))
     };

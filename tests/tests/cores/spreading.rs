@@ -1,6 +1,6 @@
 //! Which core gets a link.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::{SocketAddr, UdpSocket};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use petasos::{Engine, ErrorKind, Peer, Rpc};
 use petasos_tests::data::pattern;
-use petasos_tests::rig::{PATIENCE, until, with_watchdog};
+use petasos_tests::rig::{PATIENCE, alone, until, with_watchdog};
 use rustix::net::{self, AddressFamily, SocketType, sockopt};
 
 use crate::CORES;
@@ -63,6 +63,50 @@ const FEW: usize = 4 * CORES;
 #[test]
 fn udp_links_reach_every_core() {
     ["udp://", "udp://0.0.0.0:0"].into_iter().for_each(|listen| spreads(listen, FEW));
+}
+
+#[test]
+fn udp_links_reach_every_core_over_ipv6() {
+    if UdpSocket::bind("[::1]:0").is_err() {
+        return eprintln!("this host has no IPv6");
+    }
+    spreads("udp://[::1]:0", FEW);
+    let server = serve("udp://[::]:0", CORES);
+    for host in ["[::1]", "127.0.0.1"] {
+        let at = format!("udp://{host}:{}", port_of(&server));
+        let clients = [0; FEW].map(|_| Engine::new().unwrap());
+        let thread = |it: &Engine| it.peer(&at).unwrap().call(THREAD, &()).wait().unwrap();
+        assert_eq!(clients.iter().map(thread).collect::<HashSet<_>>().len(), CORES, "{at}");
+        let second = Engine::builder().listen(&at).cores(CORES).build();
+        assert_eq!(second.unwrap_err().kind(), ErrorKind::AlreadyExists, "{at}");
+    }
+}
+
+/// Has that option fail as it does in a sandbox, in this thread and those that it starts.
+fn refuse_steering() {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, sock_filter};
+    let step = |code: u32, k, jf| sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut steps = [
+        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        step(BPF_JMP | BPF_JEQ, libc::SYS_setsockopt as u32, 3),
+        step(BPF_LD | BPF_W | BPF_ABS, if cfg!(target_endian = "big") { 36 } else { 32 }, 0),
+        step(BPF_JMP | BPF_JEQ, libc::SO_ATTACH_REUSEPORT_CBPF as u32, 1),
+        step(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::ENOPROTOOPT as u32, 0),
+        step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+    ];
+    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    rustix::thread::set_no_new_privs(true).unwrap();
+    // SAFETY: the kernel copies the program, which lives until then.
+    let result = unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) };
+    assert_eq!(result, 0);
+}
+
+#[test]
+fn udp_links_reach_every_core_though_the_kernel_will_not_steer() {
+    alone(|| {
+        refuse_steering();
+        spreads("udp://", FEW);
+    });
 }
 
 #[test]
