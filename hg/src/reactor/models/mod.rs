@@ -1,4 +1,3 @@
 //! Hand-overs between cores: their own code, under `loom`.
 
-mod copying;
 mod waking;

@@ -1,5 +1,5 @@
 //! A crew under `loom`.
-#![expect(unsafe_code)]
+#![cfg(not(miri))]
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use loom::cell::UnsafeCell;
 use loom::sync;
 use loom::thread::{self, yield_now};
 
-#[path = "../../../../na/src/copy/crew.rs"]
+#[path = "../src/copy/crew.rs"]
 mod crew;
 
 use self::crew::Crew;
