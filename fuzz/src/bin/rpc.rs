@@ -1,4 +1,5 @@
-//! RPC headers, arguments and replies, between an engine and a peer that sends any bytes.
+//! RPC headers, envelopes, arguments and replies in both encodings, between an engine and a peer that
+//! sends any bytes.
 #![no_main]
 
 use std::collections::{BTreeMap, HashSet};
@@ -62,10 +63,10 @@ static PAIR: LazyLock<Pair> = LazyLock::new(|| {
 impl Pair {
     /// Makes a call, whose request or reply `tap` replaces. Returns the reply that the server sent,
     /// if it sent one, and whether the client made sense of it.
-    fn call(&self, tap: &Mutex<Tap>, message: Vec<u8>) -> (Option<Vec<u8>>, bool) {
+    fn call(&self, named: bool, tap: &Mutex<Tap>, message: Vec<u8>) -> (Option<Vec<u8>>, bool) {
         tap.lock().unwrap().message = Some(message);
-        let understood =
-            self.peer.call(ECHO, &Value::Unit).wait().map_err(assert_printable).is_ok();
+        let rpc = if named { ECHO.named() } else { ECHO };
+        let understood = self.peer.call(rpc, &Value::Unit).wait().map_err(assert_printable).is_ok();
         let [_, log] =
             [&self.client, &self.server].map(|it| std::mem::take(&mut it.1.lock().unwrap().log));
         (log.iter().find(|frame| frame[0] == REPLY).map(|frame| frame[8..].to_vec()), understood)
@@ -74,14 +75,20 @@ impl Pair {
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let (mut input, pair) = (Input(&input[..input.len().min(MAX_LEN)]), &*PAIR);
-    match input.byte() % 3 {
-        0 => _ = pair.call(&pair.server.1, input.0.to_vec()),
-        1 => _ = pair.call(&pair.client.1, input.0.to_vec()),
+    let (choice, envelope) = (input.byte() % 4, input.byte());
+    let named = envelope & 1 != 0;
+    match choice {
+        0 => _ = pair.call(named, &pair.server.1, input.0.to_vec()),
+        1 => _ = pair.call(named, &pair.client.1, input.0.to_vec()),
         _ => {
-            let mut request = [&ECHO.id().to_le_bytes()[..], &[0, 0, 1, 0]].concat();
+            // A flipped id announces an envelope, whose first byte says what else it has.
+            let enveloped = choice == 3;
+            let id = if enveloped { !ECHO.id() } else { ECHO.id() };
+            let mut request = [&id.to_le_bytes()[..], &[0, 0, 1, 0]].concat();
             overlay(&mut request, 8, &[input.byte(), 0, input.byte()]);
+            request.extend(enveloped.then_some(envelope));
             request.extend_from_slice(input.0);
-            let (echo, understood) = pair.call(&pair.client.1, request);
+            let (echo, understood) = pair.call(named && enveloped, &pair.client.1, request);
             assert!(echo.is_none() || understood, "the engine cannot read what it wrote");
         }
     }

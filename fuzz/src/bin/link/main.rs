@@ -1,5 +1,5 @@
-//! The whole link protocol: two engines call, nest, answer, transfer, cancel and reclaim on a simulated
-//! network, while the input edits the frames between them, from the handshake on.
+//! The whole link protocol: two engines call, nest, lend, answer, transfer, cancel and reclaim on a
+//! simulated network, while the input edits the frames between them, from the handshake on.
 //!
 //! Every operation must end by its deadline, no byte outside a handle may change, both engines must
 //! let go of everything once the link is gone, and they must then serve a newcomer.
@@ -36,6 +36,7 @@ fn step(side: &mut Side, other: &mut Side, clock: &Side, command: u8, input: &mu
             tap.extra.push(frame);
         }
         13 => side.nest(input),
+        14 => side.lend(other, input),
         _ => {
             let edits = &mut side.tap.lock().unwrap().edits;
             edits.extend((0..input.byte() % 8).map(|_| Edit::Pass));
@@ -51,12 +52,12 @@ fn step(side: &mut Side, other: &mut Side, clock: &Side, command: u8, input: &mu
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let mut input = Input(input);
     let (fabric, secret) = (input.pick(&FABRICS), input.pick(&[false, true]));
-    let sim = Sim::with_fabric(1, fabric);
+    let (sim, parcels) = (Sim::with_fabric(1, fabric), input.pick(&[true, false]));
     let [mut a, mut b, newcomer] =
-        ["sim://a", "sim://b", "sim://c"].map(|name| Side::new(&sim, name, secret));
+        ["sim://a", "sim://b", "sim://c"].map(|name| Side::new(&sim, name, secret, parcels));
     // Where only one hides a feature, that one uses it against a peer that does not expect it.
     for side in [&a, &b] {
-        side.tap.lock().unwrap().hidden_features = input.pick(&[0, 0, 0, 0, 1, 2, 4, 7]);
+        side.tap.lock().unwrap().hidden_features = input.pick(&[0, 0, 0, 0, 0, 1, 2, 4, 8, 15]);
     }
     for _ in 0..MAX_STEPS {
         let Some(command) = input.0.split_off_first() else { break };

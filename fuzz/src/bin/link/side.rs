@@ -7,19 +7,23 @@ use std::time::Duration;
 
 use petasos::{
     Bytes, Call, Device, Engine, Error, ExposedAtomics, ExposedRead, ExposedWrite, Method, Peer,
-    PeerEvent, Pending, Responder, Rpc, Segments, Sim, Transfer,
+    PeerEvent, Pending, RemoteRead, RemoteWrite, Responder, Rpc, Segments, Sim, Transfer,
 };
 use petasos_fuzz::wiretap::{Tap, tapped};
 use petasos_fuzz::{Input, Strict, assert_printable};
 
 pub const CALL: Rpc<Bytes, Bytes> = Rpc::new("call");
+/// Its handles bring grants, which the transfers of whoever holds the call then use.
+const LEND: Rpc<(RemoteRead, RemoteWrite, Bytes), Bytes> = Rpc::new("lend");
 pub const TIMEOUT: Duration = Duration::from_secs(1);
 /// More than one one-sided operation, and than several frames.
 const LEN: usize = 70_000;
 /// The bytes at each end of writable memory that no handle covers.
 const EDGE: usize = 16;
 const UNTOUCHED: u8 = 0xaa;
-static BYTES: [u8; LEN] = [1; LEN];
+/// A message this long is pulled, where the fabric allows.
+const PARCEL: usize = 270_000;
+static BYTES: [u8; PARCEL] = [1; PARCEL];
 
 /// An operation, whatever it yields.
 trait Started {
@@ -55,7 +59,7 @@ pub struct Side {
 }
 
 fn message(len: u16) -> Bytes {
-    BYTES[..len.into()].into()
+    BYTES[..if len >= 0xc000 { PARCEL } else { len.into() }].into()
 }
 
 fn segments(len: usize) -> Segments<Vec<u8>> {
@@ -81,7 +85,7 @@ fn assert_edges(bytes: &[u8]) {
 }
 
 impl Side {
-    pub fn new(sim: &Sim, name: &str, secret: bool) -> Self {
+    pub fn new(sim: &Sim, name: &str, secret: bool, parcels: bool) -> Self {
         let (engine, tap) = tapped(sim, |builder| {
             builder.listen(name).configure(|config| {
                 // Any short file will do.
@@ -90,7 +94,8 @@ impl Side {
                 // Low enough for a short input to meet each.
                 let limits = &mut config.limits;
                 [limits.timeout, limits.peer_timeout, limits.connect_timeout] = [TIMEOUT; 3];
-                (limits.max_message_size, limits.max_buffered) = (40_000, 80_000);
+                (limits.max_message_size, limits.max_buffered) =
+                    if parcels { (300_000, 700_000) } else { (40_000, 80_000) };
                 (limits.max_calls_per_peer, limits.max_calls, limits.bulk_window) = (4, 2, 50_000);
             })
         });
@@ -98,6 +103,9 @@ impl Side {
         let (calls, events) = (inbox.clone(), inbox.clone());
         let keep = move |call, _, responder| calls.lock().unwrap().calls.push((call, responder));
         engine.register_deferred(CALL, keep).unwrap();
+        let calls = inbox.clone();
+        let keep = move |call, _, responder| calls.lock().unwrap().calls.push((call, responder));
+        engine.register_deferred(LEND, keep).unwrap();
         engine.on_peer_event(move |event| events.lock().unwrap().events.push(event)).unwrap();
         Self { engine, tap, inbox, exposed: None, started: Vec::new() }
     }
@@ -106,7 +114,7 @@ impl Side {
         let it = &self.engine;
         let expose = || {
             Some(Exposed {
-                heap: (it.expose_read(&BYTES[..]).ok()?, it.expose_write(segments(LEN)).ok()?),
+                heap: (it.expose_read(&BYTES[..LEN]).ok()?, it.expose_write(segments(LEN)).ok()?),
                 device: (it.expose_read(device(LEN)).ok()?, it.expose_write(device(LEN)).ok()?),
                 words: it.expose_atomics([0; 2]).ok()?,
             })
@@ -140,6 +148,19 @@ impl Side {
         self.started.push(match input.pick(&[false, true]) {
             true => Box::new(peer.notify(CALL, &message).start()),
             false => Box::new(peer.call(CALL, &message).start()),
+        });
+    }
+
+    /// Makes a call with handles to its heap.
+    pub fn lend(&mut self, other: &Self, input: &mut Input<'_>) {
+        let (Some(peer), Some(Exposed { heap, .. })) = (self.peer(other), self.exposed()) else {
+            return;
+        };
+        let into = heap.1.handle().slice(EDGE as u64..(LEN - EDGE) as u64).unwrap();
+        let args = (heap.0.handle(), into, message(input.short()));
+        self.started.push(match input.pick(&[false, true]) {
+            true => Box::new(peer.notify(LEND, &args).start()),
+            false => Box::new(peer.call(LEND, &args).start()),
         });
     }
 
