@@ -16,6 +16,7 @@ use zerocopy::IntoBytes;
 use super::events::{FragmentId, Path};
 use super::frames::{self, Place, Side, flags};
 use super::regions::{Pin, RegionId, revoked};
+use super::registry::DeadKey;
 use super::resources::Resources;
 use super::staging::{Ranges, StagingJob, parts};
 use crate::memory::Memory;
@@ -110,8 +111,8 @@ pub(super) struct Fragment {
     failure: Option<Error>,
     /// Where it lies at the owner, while it uses an advance grant and the owner knows nothing of it.
     pub unannounced: Option<Place>,
-    /// Whether its grant was taken back, and the peer may still try to use that.
-    dead_key: bool,
+    /// Its grant, if that was taken back and the peer may still try to use it.
+    dead_key: Option<DeadKey>,
 }
 
 impl Fragment {
@@ -139,7 +140,7 @@ impl Fragment {
             stage: None,
             failure: None,
             unannounced: None,
-            dead_key: false,
+            dead_key: None,
         }
     }
 
@@ -429,8 +430,7 @@ impl Fragment {
 
     fn kill_key(&mut self, cx: &mut Context<'_>) {
         if let (Step::Lent(_), Some(pin)) = (self.step, &self.pin) {
-            cx.resources.regions.kill_key(pin, cx.path.endpoint);
-            self.dead_key = true;
+            self.dead_key = Some(cx.resources.regions.kill_key(pin, cx.path.endpoint));
         }
     }
 
@@ -452,8 +452,8 @@ impl Fragment {
     /// The end of every fragment.
     pub fn end(mut self, succeeded: bool, cx: &mut Context<'_>) {
         self.let_go(cx);
-        if self.dead_key {
-            cx.resources.regions.registry.forget_dead_key(cx.path.endpoint);
+        if let Some(key) = self.dead_key.take() {
+            cx.resources.regions.registry.forget_dead_key(key);
         }
         let (traffic, moved) =
             (&mut cx.resources.traffic, if succeeded { self.counted } else { 0 });

@@ -17,6 +17,7 @@ use super::events::FragmentId;
 use super::fragment::Context;
 use super::frames::{self, Advance, MAX_ADVANCES, Side, grant_to_wire};
 use super::regions::{Pin, RegionId};
+use super::registry::DeadKey;
 use crate::key::Permission;
 use crate::offers::{MAX_OFFERS, Offer, Offers};
 
@@ -31,6 +32,7 @@ struct Lent {
     permission: Permission,
     /// `None` once it has been recalled.
     grant: Option<(Grant, Pin)>,
+    dead_key: Option<DeadKey>,
     /// How long the peer has kept it since.
     overdue: Duration,
 }
@@ -95,6 +97,7 @@ impl Lender {
             self.lent.insert(Lent {
                 permission,
                 overdue: Duration::ZERO,
+                dead_key: None,
                 grant: Some((grant, regions.pin(region, Some(holder)))),
             });
             Some(Advance {
@@ -114,7 +117,7 @@ impl Lender {
     pub fn on_return(&mut self, number: u16, mut rest: &[u8], cx: &mut Context<'_>) -> Result<()> {
         let moved = take::<U64>(&mut rest)?.get();
         let lent = self.lent.try_remove(number.into());
-        let Lent { permission, grant, .. } =
+        let Lent { permission, grant, dead_key, .. } =
             lent.ok_or_else(|| violation("a return of no grant"))?;
         let (regions, traffic) = (&mut cx.resources.regions, &mut cx.resources.traffic);
         match grant {
@@ -122,7 +125,7 @@ impl Lender {
                 regions.recall(cx.path.endpoint, cx.path.conn, grant);
                 regions.unpin(pin);
             }
-            None => regions.registry.forget_dead_key(cx.path.endpoint),
+            None => dead_key.into_iter().for_each(|key| regions.registry.forget_dead_key(key)),
         }
         traffic.count(permission == Permission::Write, moved);
         traffic.bytes_direct = traffic.bytes_direct.saturating_add(moved);
@@ -135,7 +138,7 @@ impl Lender {
         if let Some(lent) = self.lent.get_mut(number.into())
             && let Some((grant, pin)) = lent.grant.take_if(|(_, pin)| regions.is_retired(pin))
         {
-            regions.kill_key(&pin, cx.path.endpoint);
+            lent.dead_key = Some(regions.kill_key(&pin, cx.path.endpoint));
             regions.recall(cx.path.endpoint, cx.path.conn, grant);
             regions.unpin(pin);
             cx.queues.control.push_back(Head::bare(frames::RECALL, number).with(&[]));
@@ -154,12 +157,12 @@ impl Lender {
     /// Ends them all, after the connection has closed.
     pub fn close(&mut self, cx: &mut Context<'_>) {
         let regions = &mut cx.resources.regions;
-        for Lent { grant, .. } in self.lent.drain() {
+        for Lent { grant, mut dead_key, .. } in self.lent.drain() {
             if let Some((_, pin)) = grant {
-                regions.kill_key(&pin, cx.path.endpoint);
+                dead_key = Some(regions.kill_key(&pin, cx.path.endpoint));
                 regions.unpin(pin);
             }
-            regions.registry.forget_dead_key(cx.path.endpoint);
+            dead_key.into_iter().for_each(|key| regions.registry.forget_dead_key(key));
         }
     }
 }

@@ -11,7 +11,7 @@ use slab::Slab;
 
 use super::directory::{Directory, Lease};
 use super::events::{Endpoints, Event, FragmentId, Path};
-use super::registry::{Job, Lookup, Registrations, Registry};
+use super::registry::{DeadKey, Job, Lookup, Registrations, Registry};
 use crate::ids::{LinkId, OperationId};
 use crate::key::{Key, Permission};
 use crate::memory::Memory;
@@ -269,9 +269,10 @@ impl Regions {
     }
 
     /// Notes that a grant ends without its borrower's word, until the registry forgets that key.
-    pub fn kill_key(&mut self, pin: &Pin, endpoint: usize) {
-        self.table.get_mut(pin.region).expect(PINNED).recalled = true;
-        self.registry.add_dead_key(endpoint);
+    pub fn kill_key(&mut self, pin: &Pin, endpoint: usize) -> DeadKey {
+        let region = self.table.get_mut(pin.region).expect(PINNED);
+        region.recalled = true;
+        self.registry.add_dead_key(endpoint, &region.registrations)
     }
 
     pub fn tell(&mut self, event: Event) {

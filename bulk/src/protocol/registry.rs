@@ -3,11 +3,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use petasos_na::provider::{Access, Arena, Prepared, Registrar, Registration, Rma, Span, Time};
 use petasos_na::{Result, log};
+use slab::Slab;
 
 use super::events::{Endpoints, Path};
 use crate::ids::LinkId;
@@ -33,6 +35,11 @@ enum Entry {
 /// Those of one region or one pool.
 #[derive(Default)]
 pub(super) struct Registrations(BTreeMap<Use, Entry>);
+
+/// A grant that was taken back, and that a peer may still try to use.
+#[derive(Debug)]
+#[must_use]
+pub(super) struct DeadKey(usize);
 
 /// What comes of asking for a registration.
 pub(super) enum Lookup {
@@ -73,8 +80,8 @@ impl fmt::Debug for Job {
 pub(super) struct Registry {
     /// The pools, by address. Memory is found to be in one whatever type owns it.
     arenas: BTreeMap<usize, (Arc<Arena>, Registrations)>,
-    /// By endpoint, the grants that were taken back and that a peer may still try to use.
-    dead_keys: BTreeMap<usize, usize>,
+    /// The endpoint of each, and the addresses that its region had registered.
+    dead_keys: Slab<(usize, Range<usize>)>,
     /// The links that wait for a job.
     waiting: BTreeSet<LinkId>,
     made: u64,
@@ -122,13 +129,15 @@ impl Registry {
     }
 
     /// Notes that a grant ends without its borrower's word. No other memory may get its key.
-    pub fn add_dead_key(&mut self, endpoint: usize) {
-        *self.dead_keys.entry(endpoint).or_default() += 1;
+    pub fn add_dead_key(&mut self, endpoint: usize, own: &Registrations) -> DeadKey {
+        let all = own.0.keys().map(|&(_, address, len, _)| address..address + len);
+        let hull = all.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end));
+        DeadKey(self.dead_keys.insert((endpoint, hull.unwrap_or(0..usize::MAX))))
     }
 
     /// Notes that the borrower has let go after all, or that its link has ended.
-    pub fn forget_dead_key(&mut self, endpoint: usize) {
-        self.dead_keys.entry(endpoint).and_modify(|count| *count -= 1);
+    pub fn forget_dead_key(&mut self, DeadKey(key): DeadKey) {
+        self.dead_keys.remove(key);
     }
 
     /// The registration that covers `segment` of the region that has `own`, made on first use.
@@ -158,9 +167,12 @@ impl Registry {
             || pool.and_then(|it| it.1.0.remove(&name)).unwrap_or(Entry::Missing(Time::ZERO));
         let (entry, mut job) = (known.0.entry(name).or_insert_with(kept), None);
         // The device could give this memory a key that a late peer is about to use.
-        let barred =
-            !local && rma.reuses_keys() && self.dead_keys.get(&endpoint).is_some_and(|it| *it > 0);
-        if matches!(*entry, Entry::Missing(retry) if retry <= now) && !barred {
+        let is_at_risk = |(_, (at, dead)): (_, &(usize, Range<usize>))| {
+            let overlaps = dead.start < name.1 + name.2 && name.1 < dead.end;
+            *at == endpoint && (overlaps || !rma.checks_addresses())
+        };
+        let barred = || !local && rma.reuses_keys() && self.dead_keys.iter().any(is_at_risk);
+        if matches!(*entry, Entry::Missing(retry) if retry <= now) && !barred() {
             *entry = match rma.registrar() {
                 Some(registrar) => {
                     let (began, prepared) = (now, None);

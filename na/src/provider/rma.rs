@@ -146,6 +146,11 @@ pub unsafe trait Rma {
         false
     }
 
+    /// Whether a peer names memory by its address too, so that a key opens nothing that lies elsewhere.
+    fn checks_addresses(&self) -> bool {
+        false
+    }
+
     /// Where a dead key ends its connection: if messages may have lain unread for a while, a number
     /// that changes once they are read. One of them may recall a grant that the engine would use.
     fn backlog(&self) -> Option<u64> {

@@ -175,3 +175,29 @@ fn verbs_handler_that_pulls_after_its_caller_has_reclaimed_is_refused_and_keeps_
         other.wait().unwrap();
     });
 }
+
+#[test]
+fn verbs_peer_that_keeps_a_recalled_grant_bars_only_the_memory_that_it_was_lent() {
+    const PULL: Rpc<RemoteRead, ()> = Rpc::new("test.pull");
+    alone_with(NO_CACHE, || {
+        let (pair, stopped) = (rig(VERBS).pair(), serve(rig(VERBS).listening()));
+        let pull = async |call: Call, from| call.pull(&from, vec![0; LEN]).await.map(drop);
+        pair.server.register(PULL, pull).unwrap();
+        let gate = Arc::new(Barrier::new(2));
+        let theirs = gate.clone();
+        stopped
+            .register(PULL, async move |_, _| Ok((0..2).for_each(|_| _ = theirs.wait())))
+            .unwrap();
+        let (lent, other) = (pair.client.expose_read(vec![1; LEN]).unwrap(), vec![2; LEN]);
+        let _call = pair.client.peer(stopped.addr()).unwrap().call(PULL, &lent.handle()).start();
+        gate.wait();
+        let registers = [other, lent.reclaim().wait().unwrap()].map(|memory| {
+            let count = || pair.client.stats().counters.registrations;
+            let (before, from) = (count(), pair.client.expose_read(memory).unwrap());
+            pair.peer.call(PULL, &from.handle()).wait().unwrap();
+            count() > before
+        });
+        gate.wait();
+        assert_eq!(registers, [true, false]);
+    });
+}

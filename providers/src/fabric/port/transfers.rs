@@ -101,6 +101,10 @@ unsafe impl Rma for Port {
         self.is_verbs()
     }
 
+    fn checks_addresses(&self) -> bool {
+        self.device.info.needs(FI_MR_VIRT_ADDR)
+    }
+
     fn backlog(&self) -> Option<u64> {
         self.is_verbs().then(|| self.backlog.mark())?
     }
