@@ -22,7 +22,7 @@ pub struct Args {
     /// Print one JSON object a line
     #[arg(long)]
     json: bool,
-    /// Print it again each second, until interrupted
+    /// Print it again each second until interrupted, also after the server has restarted
     #[arg(long)]
     watch: bool,
     #[command(flatten)]
@@ -31,10 +31,24 @@ pub struct Args {
 
 pub fn run(args: Args) -> Outcome {
     let client = args.client.client(&args.target)?;
-    let (mut last, mut interval) = (client.server.status().wait()?, FIRST_INTERVAL);
+    let server = match args.target.trim().strip_prefix('@') {
+        Some(file) => client.engine.peer_from_file(file)?,
+        None => client.server,
+    };
+    let (mut last, mut interval) = (server.status().wait()?, FIRST_INTERVAL);
+    let mut is_away = false;
     loop {
         client.engine.sleep(interval).wait()?;
-        let status = client.server.status().wait()?;
+        let status = match server.status().wait() {
+            Err(error) if args.watch => {
+                if !std::mem::replace(&mut is_away, true) {
+                    output::complain(format_args!("{error}; waiting for the server"));
+                }
+                last = Status::default();
+                continue;
+            }
+            status => status?,
+        };
         let rates = status.rpcs.iter().map(|rpc| rate(rpc, &status, &last));
         if args.json {
             let mut object = json!(status);
@@ -49,7 +63,7 @@ pub fn run(args: Args) -> Outcome {
         if !args.watch {
             return Ok(());
         }
-        (last, interval) = (status, INTERVAL);
+        (last, interval, is_away) = (status, INTERVAL, false);
     }
 }
 

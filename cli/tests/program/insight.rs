@@ -76,6 +76,26 @@ fn status_of_serve_is_open_to_loopback_and_is_watched_until_the_pipe_closes() {
 }
 
 #[test]
+fn watched_status_follows_a_server_that_restarts_elsewhere() {
+    let folder = tempfile::tempdir().unwrap();
+    let (file, old) = (folder.path().join("addr"), service("tcp://127.0.0.1:0"));
+    petasos::addr_file::write(&file, old.addr()).unwrap();
+    let mut command = petasos(&format!("status @{} --json --watch", file.display()));
+    let mut watch = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(watch.stdout.take().unwrap()).lines().map(Result::unwrap);
+    assert!(lines.next().unwrap().contains("shape.area"));
+    let new = Engine::builder().listen("tcp://127.0.0.1:0").build().unwrap();
+    new.register(Rpc::<(), ()>::new("successor"), async |_, ()| Ok(())).unwrap();
+    drop(old);
+    let said = BufReader::new(watch.stderr.take().unwrap()).lines().next().unwrap().unwrap();
+    assert!(said.ends_with("waiting for the server"), "{said}");
+    petasos::addr_file::write(&file, new.addr()).unwrap();
+    assert!(lines.any(|line| line.contains("successor")));
+    drop(lines);
+    assert!(watch.wait().unwrap().success());
+}
+
+#[test]
 fn status_and_call_need_the_secret() {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("secret"), "sixteen bytes or more").unwrap();
