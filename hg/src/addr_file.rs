@@ -97,7 +97,7 @@ fn parse(bytes: &[u8]) -> Result<Option<Addr>> {
         line.split('#')
             .next()
             .unwrap_or(line)
-            .trim_matches(|c: char| c.is_whitespace() || c == '\x1a')
+            .trim_matches(|c: char| c.is_whitespace() || matches!(c, ',' | '\x1a'))
     });
     match lines.filter(|line| !line.is_empty()).collect::<Vec<_>>()[..] {
         [] => Ok(None),
@@ -120,6 +120,7 @@ mod tests {
             &b"shm://a,tcp://[::1]:7\n"[..],
             b"\xef\xbb\xbfshm://a,tcp://[::1]:7\r\n",
             b"# caf\xe9\r\r  SHM://a , TCP://[::1]:7  # the store\n\n",
+            b",,\nshm://a,tcp://[::1]:7,\n,,\n",
         ] {
             assert_eq!(parse(text).unwrap().unwrap().to_string(), "shm://a,tcp://[::1]:7");
         }

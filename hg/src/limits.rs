@@ -39,7 +39,8 @@ pub struct Limits {
     pub max_calls_per_peer: usize,
     /// How many handlers may run at once. More calls wait, and peers take turns. 1024.
     pub max_calls: usize,
-    /// How many bytes of requests and unsent replies may be held. Past it, calls are refused. 1 GiB.
+    /// How many bytes of requests and unsent replies may be held. Past it, calls are refused. The
+    /// large items of streams may hold as much again. 1 GiB.
     #[serde(with = "size")]
     pub max_buffered: u64,
     /// How many of this engine's own operations may be pending. 1,048,576.

@@ -160,26 +160,14 @@ impl<A, R, E> Rpc<A, R, E> {
 
     /// The same RPC with other types.
     pub(crate) const fn cast<B, S, F>(self) -> Rpc<B, S, F> {
-        Rpc {
-            name: self.name,
-            header: self.header,
-            encoding: self.encoding,
-            idempotent: self.idempotent,
-            max_calls: self.max_calls,
-            types: PhantomData,
-        }
+        let Self { name, header, encoding, idempotent, max_calls, .. } = self;
+        Rpc { name, header, encoding, idempotent, max_calls, types: PhantomData }
     }
 
-    /// The same RPC, never to be repeated once it may have run.
-    pub(crate) const fn at_most_once(mut self) -> Self {
-        self.idempotent = false;
-        self
-    }
-
-    /// The same RPC, under another name in the caller's errors.
-    pub(crate) const fn shown_as(mut self, name: &'static str) -> Self {
-        self.name = name;
-        self
+    /// The same RPC as the vehicle of another, with the name that its errors show, and whether it may
+    /// be repeated.
+    pub(crate) const fn carrying(self, name: &'static str, idempotent: bool) -> Self {
+        Self { name, idempotent, ..self }
     }
 
     /// The same RPC as a peer has called it.

@@ -23,6 +23,7 @@ use crate::counters::Counters;
 use crate::reactor::state::closed;
 use crate::reactor::{Anchor, Anchors};
 use crate::rpc::Header;
+use crate::task::Watch;
 
 /// A handler that runs for this many nanoseconds without waiting has blocked its core.
 const BLOCKED: u64 = 100_000_000;
@@ -50,6 +51,9 @@ pub(super) struct Domain {
     pub spawner: Option<Spawner>,
     pub built: Time,
     pub underway: Box<[Arc<Underway>]>,
+    /// How many one-way calls are finding their server, and how many have found none.
+    pub unsent: Watch<usize>,
+    pub never_sent: AtomicU64,
     /// Each core has its own copy of each handler. They change together, under `attached`.
     registries: Box<[OwnLine<Mutex<Registry>>]>,
     /// `None` once the engine has closed: handlers may hold handles to it, and must be let go.
@@ -97,6 +101,8 @@ impl Domain {
         Arc::new(Self {
             registries: anchors.iter().map(|_| OwnLine::default()).collect(),
             underway: anchors.iter().map(|_| Underway::new()).collect(),
+            unsent: Watch::new(0),
+            never_sent: 0.into(),
             built: anchors[0].now(),
             anchors,
             spawner,
@@ -172,8 +178,12 @@ impl Domain {
 
     pub fn counters(&self) -> Counters {
         let handlers_blocked = self.blocked.0.load(Ordering::Relaxed);
+        let one_way_calls_lost = self.never_sent.load(Ordering::Relaxed);
         let each = self.anchors.iter().filter_map(|it| Some(it.peek().ok()?.state.counters()));
-        each.fold(Counters { handlers_blocked, ..Counters::default() }, Counters::plus)
+        each.fold(
+            Counters { handlers_blocked, one_way_calls_lost, ..Counters::default() },
+            Counters::plus,
+        )
     }
 
     /// Counts a handler that ran from one time to another without waiting, if that is too long.

@@ -25,6 +25,9 @@ pub(crate) enum Source {
 impl Source {
     /// The file at `path`, wherever the process goes later.
     pub fn file(path: &std::path::Path) -> Result<Self> {
+        if path.as_os_str().is_empty() {
+            return Err(Error::new(ErrorKind::InvalidInput, "the address file's name is empty"));
+        }
         let path = std::path::absolute(path).map_err(|it| addr_file::about(path, it.into()))?;
         Ok(Self::File(path))
     }

@@ -99,6 +99,7 @@ impl Drop for Engine {
             return std::mem::forget((self.handle(), background));
         }
         if !domain.is_shutting_down() {
+            retry::wait_for_unsent(self);
             self.shutdown(Duration::ZERO);
         }
         // Inside an async handler there is no waiting; whoever drives the engine then closes it.

@@ -12,7 +12,9 @@ use super::run::Run;
 use super::stats::{RpcStats, Sampler, Tally};
 use crate::reactor::state::Request;
 use crate::rpc::Header;
-use crate::status::{PING, STATUS};
+
+/// How the names of the library's own RPCs begin.
+const BUILT_IN: [&str; 3] = ["petasos.engine.", "petasos.group.", "petasos.stream."];
 
 /// Starts the calls at the front of the requests, by [`Run::each`].
 pub(super) type Handler = Box<dyn FnMut(&mut Run<'_>, &mut [Request]) + Send>;
@@ -138,7 +140,7 @@ impl Registry {
 
     /// Those of the program's own handlers.
     pub fn tallies(&self) -> Tallies {
-        let own = self.0.values().filter(|it| ![PING.name(), STATUS.name()].contains(&it.name));
+        let own = self.0.values().filter(|it| !BUILT_IN.iter().any(|own| it.name.starts_with(own)));
         own.map(|it| (it.name, it.header, it.tally.clone())).collect()
     }
 

@@ -94,6 +94,10 @@ impl<R: Serialize + DeserializeOwned, E: DeserializeOwned> Reducer for Broadcast
         self.rpc.cast()
     }
 
+    fn check(&self, reply: &[u8], named: bool) -> Result<()> {
+        Self { rpc: self.rpc.named_if(named), ..*self }.value_of(reply).map(drop)
+    }
+
     fn reduce(&self, replies: &[Bytes], named: bool) -> Result<Option<Bytes>> {
         let this = Self { rpc: self.rpc.named_if(named), ..*self };
         let values = replies.iter().map(|it| this.value_of(it)).collect::<Result<Vec<_>>>()?;

@@ -11,7 +11,7 @@ use std::fmt::{self, Display};
 use std::path::Path;
 use std::sync::Arc;
 
-use petasos_na::{Error, ErrorKind, Result};
+use petasos_na::{Addr, Error, ErrorKind, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -73,9 +73,15 @@ impl Group {
     ) -> Result<Self> {
         let source = |member: String| match member.trim().strip_prefix('@') {
             Some(path) => Source::file(path.as_ref()),
-            None => member.parse().map(Source::Addr),
+            None => match member.parse::<Addr>()? {
+                addr if addr.is_empty() => Err(Error::new(ErrorKind::InvalidInput, "it is blank")),
+                addr => Ok(Source::Addr(addr)),
+            },
         };
-        let list = members.into_iter().map(|it| source(it.to_string()));
+        let list = members.into_iter().enumerate().map(|(rank, member)| {
+            let about = |error: Error| error.context(format_args!("member {rank} of the group"));
+            source(member.to_string()).map_err(about)
+        });
         let list = list.collect::<Result<Vec<_>>>()?;
         let size = list.len();
         Self::new(engine, Members::List(list), size)
@@ -86,7 +92,7 @@ impl Group {
     }
 
     /// The same members under another id than 0, for an engine that joins several groups. Clients and
-    /// members must agree on it.
+    /// members must agree on it. It relays nothing yet.
     #[must_use]
     pub fn with_id(&self, id: u16) -> Self {
         Self { view: View { id, ..self.view.clone() }, relay: Arc::default() }
@@ -194,6 +200,7 @@ impl Group {
         R: Serialize + DeserializeOwned + 'static,
         E: DeserializeOwned + 'static,
     {
+        self.view.engine().anchor().check_process()?;
         self.relay.add(Arc::new(broadcast.without_arguments()))
     }
 

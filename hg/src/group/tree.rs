@@ -1,7 +1,7 @@
 //! Passing a broadcast down to a range of ranks, and gathering its answers.
 //!
 //! A range is cut into branches. The first member of each, its *head*, answers for all of it. If a head
-//! fails, whoever asked it takes over the rest of its branch.
+//! fails or is overloaded, whoever asked it takes over the rest of its branch.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -59,6 +59,8 @@ impl Answer {
 /// A broadcast without its types.
 pub(super) trait Reducer: Send + Sync {
     fn rpc(&self) -> Rpc<(), ()>;
+    /// Fails for a reply that cannot be reduced.
+    fn check(&self, reply: &[u8], named: bool) -> Result<()>;
     fn reduce(&self, replies: &[Bytes], named: bool) -> Result<Option<Bytes>>;
 }
 
@@ -129,23 +131,23 @@ impl Node<'_> {
         let (head, rest) = (ranks.start, ranks.start + 1..ranks.end);
         let first = async {
             let peer = self.view.peer(head)?;
-            race(self.ask(&peer, ranks, again), self.until_silent(&peer)).await
+            race(async { self.ask(&peer, ranks, again).await.map(Some) }, self.watch(&peer)).await
         };
-        let error = match first.await {
-            Ok(answer) => return vec![answer],
-            Err(error) => error,
+        let failure = match first.await {
+            Ok(Some(answer)) => return vec![answer],
+            other => other.err(),
         };
-        let again = again || error.may_have_run();
+        let Request { retries, idempotent, .. } = *self.request;
+        let again = again || failure.as_ref().is_none_or(Error::may_have_run);
         let own = async move {
-            let answer = match self.request.retries && (self.request.idempotent || !again) {
-                true => {
-                    async {
-                        self.ask(&self.view.peer(head)?.retrying(), head..head + 1, again).await
-                    }
-                    .await
+            let peer = match failure {
+                None => self.view.peer(head),
+                Some(_) if retries && (idempotent || !again) => {
+                    self.view.peer(head).map(|peer| peer.retrying())
                 }
-                false => Err(error),
+                Some(error) => Err(error),
             };
+            let answer = async { self.ask(&peer?, head..head + 1, again).await }.await;
             let fate = |error: Error| if again { error.mark_as_run() } else { error };
             vec![answer.unwrap_or_else(|error| Answer::failure(head, Err(fate(error))))]
         };
@@ -155,8 +157,8 @@ impl Node<'_> {
     async fn ask(&self, head: &Peer, ranks: Range<u32>, again: bool) -> Result<Answer> {
         let span = (self.scope.anchor.now() + self.scope.remaining()).nanos_since(self.began);
         let request = Request { ranks: ranks.clone(), span, again, ..self.request.clone() };
-        let rpc = BROADCAST.service(self.view.id).shown_as(self.reducer.rpc().name());
-        let rpc = if request.idempotent { rpc.idempotent() } else { rpc };
+        let rpc =
+            BROADCAST.service(self.view.id).carrying(self.reducer.rpc().name(), request.idempotent);
         let call = || head.call(rpc, &request).within(&self.scope);
         let call = self.trace.map_or_else(call, |trace| trace.in_scope(call));
         drop(request);
@@ -171,22 +173,29 @@ impl Node<'_> {
             let text = "protocol error: a member answered for ranks that are not its own";
             return Err(Error::new(ErrorKind::Protocol, text).with_fate(true));
         }
+        // Found only in the reduction, that would cost every member above this one its answer.
+        answer.value.iter().try_for_each(|it| self.reducer.check(it, self.request.named))?;
         Ok(answer)
     }
 
-    /// Fails once `head` answers no ping. A dead host says nothing, and its branch needs time too.
-    async fn until_silent(&self, head: &Peer) -> Result<Answer> {
+    /// Pings `head`, since the rest of its branch needs time too. It fails once that is silent, as a dead
+    /// host is, and yields nothing once that says that it is too busy to answer.
+    async fn watch(&self, head: &Peer) -> Result<Option<Answer>> {
         let patience = (self.scope.remaining() / PATIENCE).max(Duration::from_millis(1));
         while sleep(&self.scope, patience).await.is_ok() {
-            let ping = head.ping().urgent().timeout(patience);
-            if ping.await.is_err_and(|error| error.kind() == ErrorKind::TimedOut) {
-                let name = self.reducer.rpc().name();
-                let text = format!(
-                    "call \"{name}\" failed: the member answered no ping for {patience:?}; its \
-                     process or the network may be down, or the timeout too short"
-                );
-                return Err(Error::new(ErrorKind::TimedOut, text).with_fate(true));
+            let ping = head.ping().urgent().timeout(patience).await;
+            let Some(late) = ping.err().filter(|it| it.kind() == ErrorKind::TimedOut) else {
+                continue;
+            };
+            if !late.may_have_run() && head.info().is_some() {
+                return Ok(None);
             }
+            let name = self.reducer.rpc().name();
+            let text = format!(
+                "call \"{name}\" failed: the member answered no ping for {patience:?}; its process \
+                 or the network may be down, or the timeout too short"
+            );
+            return Err(Error::new(ErrorKind::TimedOut, text).with_fate(true));
         }
         // The request ends with the scope, and says why.
         std::future::pending().await

@@ -137,8 +137,13 @@ impl<T, E> Drop for Pending<T, E> {
     fn drop(&mut self) {
         #[inline(never)]
         fn abandon<T, E>(anchor: &Anchor, progress: &mut Progress<T, E>) {
-            if let Progress::Posted(id) = replace(progress, Progress::Over) {
-                let _ = anchor.with_state(|state| state.abandon(id));
+            match replace(progress, Progress::Over) {
+                Progress::Posted(id) => _ = anchor.with_state(|state| state.abandon(id)),
+                // A forked child must wake none of its parent's tasks.
+                Progress::Running(task) if anchor.check_process().is_err() => {
+                    std::mem::forget(task)
+                }
+                _ => {}
             }
         }
         if !matches!(*self.progress, Progress::Over) {

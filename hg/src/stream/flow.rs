@@ -5,11 +5,12 @@ use std::collections::VecDeque;
 use petasos_na::{Error, Result};
 use serde::{Deserialize, Serialize};
 
+use super::share::Share;
 use crate::bytes::Bytes;
 use crate::rpc::Rpc;
 
 /// An item may be sent while less than this has been sent and not taken.
-const WINDOW: u64 = 64 << 10;
+pub(super) const WINDOW: u64 = 64 << 10;
 /// What an item counts beyond its length.
 const OVERHEAD: u64 = 48;
 
@@ -33,6 +34,8 @@ pub(super) struct Batch {
 pub(super) struct Flow {
     /// What has yet to be sent on, or taken.
     pub items: VecDeque<Bytes>,
+    /// What the large ones among them hold of the memory for such.
+    pub held: Vec<Share>,
     /// What follows them.
     pub end: Option<Result<()>>,
     /// The weight of all items so far, and of those that the subscriber has taken.

@@ -6,6 +6,7 @@
 
 mod flow;
 mod sender;
+mod share;
 mod subscription;
 mod table;
 

@@ -1,7 +1,9 @@
 //! The end of a stream that sends.
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::future::{Future, poll_fn};
+use std::mem::take;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
@@ -12,8 +14,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Streaming;
-use super::flow::{Batch, Flow, ITEMS, StreamId};
-use super::table::{Place, Shared, Table, heartbeat, subscriber_left, wait_for};
+use super::flow::{Batch, Flow, ITEMS, StreamId, WINDOW};
+use super::share::Share;
+use super::table::{Shared, Table, heartbeat, subscriber_left, wait_for};
 use crate::bytes::Bytes;
 use crate::engine::{Call, EngineHandle, Peer};
 use crate::message;
@@ -21,8 +24,8 @@ use crate::operation::Operation;
 use crate::reactor::state::closed;
 use crate::rpc::Rpc;
 use crate::session::{PeerId, PeerInfo};
-use crate::steps;
 use crate::task::{Turns, Watch, lock, race};
+use crate::{steps, trace};
 
 /// Sends the items of one stream, from any thread. Its clones send to the same stream.
 ///
@@ -37,11 +40,12 @@ struct Outlet {
     /// Sends that wait for room keep their order.
     turns: Turns,
     opening: Call,
+    table: Arc<Table>,
 }
 
 impl Drop for Outlet {
     fn drop(&mut self) {
-        self.flow.update(|flow| flow.finish(Ok(())));
+        self.end(Ok(None));
     }
 }
 
@@ -51,7 +55,8 @@ impl EngineHandle {
     ///
     /// The handler runs where [others](Self::register) do, but has no deadline and holds no place under
     /// `max_calls`. The subscriber's call ends when the handler first waits, or returns. Its error ends
-    /// the stream, after the items that it has sent.
+    /// the stream, after the items that it has sent. An `rpc` with [`max_calls`](Rpc::max_calls) is
+    /// refused.
     pub fn register_stream<A, T, E, F, Fut>(
         &self,
         rpc: Rpc<A, Streaming<T>, E>,
@@ -64,6 +69,12 @@ impl EngineHandle {
         F: FnOnce(StreamSender<T, E>, A) -> Fut + Clone + Send + 'static,
         Fut: Future<Output = Result<(), E>> + Send + 'static,
     {
+        if rpc.limit().is_some() {
+            let name = rpc.name();
+            let text =
+                format!("the stream \"{name}\" cannot have max_calls; use limits.max_streams");
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
         let (table, items) = (Table::of(self)?, rpc.cast::<(), T, E>());
         // A refusal is no handler's error, which would count as having run.
         let opening: Rpc<(StreamId, bool, A), Result<()>> = rpc.cast();
@@ -80,7 +91,8 @@ impl EngineHandle {
                 is_over: false,
                 _place: place,
             };
-            let task = run.handler(async move { handler(sender, args).await });
+            let task =
+                run.handler(trace::Scope::current(), async move { handler(sender, args).await });
             call.engine().spawn_handler(Box::pin(task));
             Ok(started.when(|started| started.then_some(Ok(()))).await)
         })
@@ -88,14 +100,18 @@ impl EngineHandle {
 }
 
 /// Greets the subscriber, which so learns the link, and starts to pass items on.
-async fn open(table: Arc<Table>, call: &Call, id: StreamId) -> Result<(Arc<Outlet>, Arc<Place>)> {
+async fn open(table: Arc<Table>, call: &Call, id: StreamId) -> Result<(Arc<Outlet>, Arc<Share>)> {
     let (engine, key) = (call.engine().clone(), (call.caller().id(), id));
-    let place = Arc::new(table.admit(key.0, engine.anchor().settings.config.limits.max_streams)?);
+    let limit = engine.anchor().settings.config.limits.max_streams as u64;
+    let place = Arc::new(table.places.take(key.0, 1, limit).ok_or_else(|| {
+        let text = "the peer has too many streams; end some, or raise its limits.max_streams";
+        Error::new(ErrorKind::Exhausted, text)
+    })?);
     let flow = Arc::new(Watch::new(Flow::default()));
     if !Arc::ptr_eq(lock(&table.outgoing).entry(key).or_insert_with(|| flow.clone()), &flow) {
         return Err(Error::new(ErrorKind::Protocol, "protocol error: the stream is already open"));
     }
-    let pump = Pump { table, key, flow: flow.clone(), _place: place.clone() };
+    let pump = Pump { table: table.clone(), key, flow: flow.clone(), _place: place.clone() };
     let greeting = call.peer().call(ITEMS, &Batch { id, items: [].into(), end: None });
     match greeting.urgent().timeout(call.remaining()).await.map_err(Error::from) {
         Ok(true) => engine.anchor().spawn(Box::pin(pump.run(engine.clone(), call.peer()))),
@@ -107,7 +123,7 @@ async fn open(table: Arc<Table>, call: &Call, id: StreamId) -> Result<(Arc<Outle
             return Err(Error::new(ErrorKind::InvalidInput, text));
         }
     }
-    Ok((Arc::new(Outlet { flow, turns: Turns::default(), opening: call.clone() }), place))
+    Ok((Arc::new(Outlet { flow, turns: Turns::default(), opening: call.clone(), table }), place))
 }
 
 /// A run of a handler.
@@ -115,7 +131,7 @@ struct Run<T, E> {
     sender: StreamSender<T, E>,
     started: Arc<Watch<bool>>,
     is_over: bool,
-    _place: Arc<Place>,
+    _place: Arc<Share>,
 }
 
 impl<T, E> Drop for Run<T, E> {
@@ -130,10 +146,11 @@ impl<T, E> Drop for Run<T, E> {
 }
 
 impl<T: Serialize, E: Serialize> Run<T, E> {
-    async fn handler(mut self, future: impl Future<Output = Result<(), E>>) {
+    async fn handler(mut self, traced: trace::Scope, future: impl Future<Output = Result<(), E>>) {
         let mut future = pin!(future);
         let result = poll_fn(|context| {
             let poll = catch(|| {
+                let _entered = traced.enter();
                 let end = |error| self.sender.end(Err(error));
                 future.as_mut().poll(context).map(|result| result.unwrap_or_else(end))
             });
@@ -154,26 +171,22 @@ struct Pump {
     table: Arc<Table>,
     key: (PeerId, StreamId),
     flow: Shared,
-    _place: Arc<Place>,
+    _place: Arc<Share>,
 }
 
 impl Pump {
     async fn run(self, engine: EngineHandle, subscriber: Peer) {
         let (id, subscriber) = (self.key.1, subscriber.retrying());
-        let deliver = async |items, end| {
-            let call = subscriber.call(ITEMS, &Batch { id, items, end }).urgent();
-            if call.await? { Ok(()) } else { Err(subscriber_left()) }
-        };
         let pump = async {
             loop {
                 let news = self
                     .flow
                     .when(|it| (!it.items.is_empty() || it.end.is_some()).then_some(Ok(())));
                 race(news, async { engine.sleep(heartbeat(&engine)).detach().await }).await?;
-                let (items, end) =
-                    self.flow.peek(|it| (std::mem::take(&mut it.items), it.end.clone()));
+                let (items, _held, end) =
+                    self.flow.peek(|it| (take(&mut it.items), take(&mut it.held), it.end.clone()));
                 let is_last = end.is_some();
-                deliver(items, end).await?;
+                deliver(&subscriber, id, items, end).await?;
                 if is_last {
                     return Ok::<_, Error>(());
                 }
@@ -182,7 +195,31 @@ impl Pump {
         if let Err(error) = pump.await {
             self.flow.update(|flow| flow.fail(error.clone()));
             // The link may be well, as after an item that is too large.
-            let _ = deliver([].into(), Some(Err(error))).await;
+            let _ = deliver(&subscriber, id, [].into(), Some(Err(error))).await;
+        }
+    }
+}
+
+/// Sends `items` and `end` in one call, or in several if that is too large for the link.
+async fn deliver(
+    subscriber: &Peer,
+    id: StreamId,
+    mut items: VecDeque<Bytes>,
+    end: Option<Result<()>>,
+) -> Result<()> {
+    let mut most = items.len();
+    loop {
+        let first = items.drain(..most.min(items.len())).collect();
+        let batch = Batch { id, items: first, end: end.clone().filter(|_| items.is_empty()) };
+        match subscriber.call(ITEMS, &batch).urgent().await.map_err(Error::from) {
+            Ok(true) if items.is_empty() => return Ok(()),
+            Ok(true) => {}
+            Ok(false) => return Err(subscriber_left()),
+            Err(error) if error.kind() == ErrorKind::TooLarge && batch.items.len() > 1 => {
+                most = batch.items.len() / 2;
+                items = batch.items.into_iter().chain(items).collect();
+            }
+            Err(error) => return Err(error),
         }
     }
 }
@@ -191,20 +228,50 @@ impl Drop for Pump {
     fn drop(&mut self) {
         lock(&self.table.outgoing).remove(&self.key);
         self.flow.update(|flow| {
-            flow.items = [].into();
+            (flow.items, flow.held) = Default::default();
             flow.fail(closed());
         });
     }
 }
 
 impl Outlet {
+    /// The window bounds what small items hold. A large one needs a share of the memory for such.
+    fn charge(&self, item: Bytes) -> Result<(Bytes, Option<Share>)> {
+        let limit = self.opening.engine().anchor().settings.config.limits.max_buffered;
+        let (peer, len) = (self.opening.caller().id(), item.len() as u64);
+        let share = || {
+            let text = "too many large items wait for this peer; send them by bulk transfer, or \
+                        raise limits.max_buffered";
+            let share = self.table.memory.take(peer, len, limit);
+            share.ok_or_else(|| Error::new(ErrorKind::Exhausted, text))
+        };
+        Ok((item, (len > WINDOW).then(share).transpose()?))
+    }
+
     /// Adds `item` if there is room, and otherwise leaves it.
-    fn offer(&self, item: &mut Bytes) -> Result<bool> {
+    fn offer(&self, (item, share): &mut (Bytes, Option<Share>)) -> Result<bool> {
         self.flow.update(|flow| match &flow.end {
             Some(Err(error)) => Err(error.clone()),
             Some(Ok(())) => Err(Error::new(ErrorKind::InvalidInput, "the stream has been ended")),
-            None => Ok(flow.has_room().then(|| flow.add(std::mem::take(item))).is_some()),
+            None if flow.has_room() => {
+                flow.add(take(item));
+                flow.held.extend(share.take());
+                Ok(true)
+            }
+            None => Ok(false),
         })
+    }
+
+    /// Ends the stream, perhaps after a `last` item. A forked child must wake none of its parent's tasks.
+    fn end(&self, last: Result<Option<Bytes>>) {
+        if self.opening.engine().anchor().check_process().is_ok() {
+            self.flow.update(|flow| {
+                if flow.end.is_none() {
+                    let end = last.map(|last| last.into_iter().for_each(|last| flow.add(last)));
+                    flow.finish(end);
+                }
+            });
+        }
     }
 
     fn failed(&self, name: &str, error: Error) -> Error {
@@ -216,12 +283,15 @@ impl Outlet {
 impl<T: Serialize, E: Serialize> StreamSender<T, E> {
     /// Sends `item`, which is encoded now. It waits while the subscriber is 64 KiB behind, with no
     /// timeout unless it has or inherits one, and fails once the stream has ended.
+    ///
+    /// An item over 64 KiB fails with [`ErrorKind::Exhausted`], and the stream goes on without it,
+    /// while such items for this peer fill its share of [`max_buffered`](crate::Limits::max_buffered).
     pub fn send(&self, item: &T) -> Operation<()> {
         let (outlet, name, item) =
             (self.outlet.clone(), self.rpc.name(), message::reply(self.rpc, item));
         let operation = steps::operation(self.engine().anchor(), async move |scope| {
             let send = async {
-                let (mut item, _turn) = (item?, outlet.turns.take().await);
+                let (mut item, _turn) = (outlet.charge(item?)?, outlet.turns.take().await);
                 while !outlet.offer(&mut item)? {
                     outlet.flow.when(|it| (it.has_room() || it.end.is_some()).then_some(())).await;
                 }
@@ -239,7 +309,7 @@ impl<T: Serialize, E: Serialize> StreamSender<T, E> {
     pub fn try_send(&self, item: &T) -> Result<()> {
         let send = || {
             self.engine().anchor().check_process()?;
-            let mut item = message::reply(self.rpc, item)?;
+            let mut item = self.outlet.charge(message::reply(self.rpc, item)?)?;
             let text = "the subscriber is too far behind";
             let sent = self.outlet.turns.is_idle() && self.outlet.offer(&mut item)?;
             if sent { Ok(()) } else { Err(Error::new(ErrorKind::Exhausted, text)) }
@@ -249,13 +319,7 @@ impl<T: Serialize, E: Serialize> StreamSender<T, E> {
 
     /// Ends the stream after the items that have been sent, unless it has ended.
     pub fn end(&self, result: Result<(), E>) {
-        let last = result.err().map(|error| message::error(self.rpc, &error)).transpose();
-        self.outlet.flow.update(|flow| {
-            if flow.end.is_none() {
-                let end = last.map(|last| last.into_iter().for_each(|last| flow.add(last)));
-                flow.finish(end);
-            }
-        });
+        self.outlet.end(result.err().map(|error| message::error(self.rpc, &error)).transpose());
     }
 }
 

@@ -60,7 +60,7 @@ impl Peer {
     {
         let engine = self.engine.as_ref().expect("each peer that a program gets has its engine");
         let (items, name) = (rpc.cast(), rpc.name());
-        let opening: Rpc<(StreamId, bool, &A), Result<()>> = rpc.cast().at_most_once();
+        let opening: Rpc<(StreamId, bool, &A), Result<()>> = rpc.cast().carrying(name, false);
         let prepared =
             Inlet::new(engine).map(|it| (self.call(opening, &(it.id, rpc.is_named(), args)), it));
         steps::operation(engine.anchor(), async move |scope| {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use petasos_na::{Error, ErrorKind, Result};
 
 use super::flow::{Batch, Flow, ITEMS, StreamId, TAKEN};
+use super::share::Shares;
 use crate::engine::{Call, EngineHandle, Peer, PeerEvent};
 use crate::message;
 use crate::rpc::Rpc;
@@ -28,12 +29,10 @@ pub(super) struct Table {
     pub incoming: ByLink,
     /// The subscriptions that have yet to be greeted.
     pub opening: Mutex<BTreeMap<StreamId, (Shared, Greeted)>>,
-    /// How many streams are sent in all, and to each peer.
-    counts: Mutex<(usize, BTreeMap<PeerId, usize>)>,
+    /// The streams that are sent, and the bytes of their large items that have yet to arrive.
+    pub places: Arc<Shares>,
+    pub memory: Arc<Shares>,
 }
-
-/// One of `limits.max_streams`.
-pub(super) struct Place(Arc<Table>, PeerId);
 
 /// How long one end of a stream stays silent. A link is watched only while it has calls.
 pub(super) fn heartbeat(engine: &EngineHandle) -> Duration {
@@ -131,26 +130,5 @@ impl Table {
             let flows: Vec<_> = lock(table).extract_if(range, |_, _| true).collect();
             flows.iter().for_each(|(_, flow)| flow.update(|flow| flow.fail(error.clone())));
         }
-    }
-
-    /// A peer may have only as many as it leaves free.
-    pub fn admit(self: &Arc<Self>, peer: PeerId, max_streams: usize) -> Result<Place> {
-        let (total, each) = &mut *lock(&self.counts);
-        if *total + each.get(&peer).unwrap_or(&0) >= max_streams {
-            let text = "the peer has too many streams; end some, or raise its limits.max_streams";
-            return Err(Error::new(ErrorKind::Exhausted, text));
-        }
-        *total += 1;
-        *each.entry(peer).or_default() += 1;
-        Ok(Place(self.clone(), peer))
-    }
-}
-
-impl Drop for Place {
-    fn drop(&mut self) {
-        let (total, each) = &mut *lock(&self.0.counts);
-        *total -= 1;
-        each.entry(self.1).and_modify(|count| *count -= 1);
-        each.extract_if(self.1..=self.1, |_, count| *count == 0).for_each(drop);
     }
 }

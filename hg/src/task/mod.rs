@@ -14,7 +14,7 @@ use petasos_na::{Error, ErrorKind};
 pub(crate) use self::scope::Scope;
 pub(crate) use self::sync::{Turn, Turns, Watch, lock};
 use crate::reactor::state::{Outcome, closed};
-use crate::reactor::{Anchor, Reactor};
+use crate::reactor::{Anchor, Reactor, context};
 
 /// Turns what the reactor yields into what the caller wants. It runs outside the lock.
 pub(crate) type Finish<T, E> = fn(Outcome, &Reactor) -> Result<T, E>;
@@ -71,10 +71,13 @@ pub(crate) fn start<T, E, O: Ending<T, E>>(
         let abandoned = hold.0.when(|slot| (slot.abandoned && !persistent).then_some(None));
         let ending = race(abandoned, async { Some(future.await) }).await;
         hold.0.peek(|slot| slot.ending = ending);
-        drop(hold);
+        hold
     });
-    if task.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
-        anchor.spawn(task);
+    match task.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Pending => anchor.spawn(poll_fn(move |it| task.as_mut().poll(it).map(drop))),
+        Poll::Ready(_) if context::may_be_eager() => {}
+        // A loop over tasks that end at once must let the rounds go on.
+        Poll::Ready(hold) => anchor.spawn(Box::pin(async { drop(hold) })),
     }
     Box::new(Hold(slot, |slot| slot.abandoned = true))
 }

@@ -35,8 +35,12 @@ impl Cluster {
     }
 
     fn start(&mut self, rank: usize) {
-        let (engine, runs) =
-            (self.sim.engine().listen("sim://").build().unwrap(), self.runs.clone());
+        self.start_with(rank, |_| {});
+    }
+
+    fn start_with(&mut self, rank: usize, change: fn(&mut petasos::Config)) {
+        let engine = self.sim.engine().configure(change).listen("sim://").build().unwrap();
+        let runs = self.runs.clone();
         let handler = async move |call: petasos::Call, time| {
             runs.lock().unwrap()[rank] += 1;
             call.engine().sleep(time).await?;
@@ -186,4 +190,55 @@ fn each_member_is_counted_once_while_links_break() {
         cluster.sim.audit().history
     };
     assert_eq!([1, 2, 3].map(run), [1, 2, 3].map(run));
+}
+
+#[test]
+fn overloaded_head_holds_up_no_other_member_and_is_waited_for() {
+    let mut cluster = Cluster::new(Sim::new(1), 16);
+    cluster.kill(4);
+    cluster.start_with(4, |config| config.limits.max_calls = 1);
+    let head = cluster.group.member(4).unwrap();
+    for (busy, failed) in [(20, &[][..]), (40, &[4])] {
+        let _load = head.call(RANK, &(busy * SECOND)).timeout(60 * SECOND).start();
+        cluster.sim.sleep(SECOND).unwrap();
+        cluster.runs.lock().unwrap().fill(0);
+        let reduced = cluster.group.broadcast(RANKS, &Duration::ZERO).wait().unwrap();
+        assert_eq!(cluster.check(&reduced), failed);
+    }
+}
+
+#[test]
+fn member_whose_reply_has_another_type_costs_only_its_own_answer() {
+    const ODD: Broadcast<Duration, u8> = Broadcast::new(Rpc::new("test.rank"), |one, _| one);
+    let mut cluster = Cluster::new(Sim::new(1), 16);
+    cluster.kill(5);
+    let engine = cluster.sim.engine().listen("sim://").build().unwrap();
+    engine.register(ODD.rpc(), async |_, _| Ok(7)).unwrap();
+    let group = Group::from_folder(&engine, &cluster.folder, 16).unwrap();
+    group.relay(ODD).and_then(|()| group.join(5)).unwrap();
+    let reduced = cluster.group.broadcast(RANKS, &Duration::ZERO).wait().unwrap();
+    assert_eq!(cluster.check(&reduced), [5]);
+    assert_eq!(reduced.failures[0].1.kind(), Some(ErrorKind::Encoding));
+}
+
+#[test]
+fn limit_on_calls_holds_for_broadcasts_but_for_its_reserve() {
+    let cluster = Cluster::new(Sim::new(1), 1);
+    let member = cluster.members[0].as_ref().unwrap();
+    member.unregister(RANK).unwrap();
+    let slow = async |call: petasos::Call, time| call.engine().sleep(time).await.map(|()| vec![0]);
+    member.register(RANK.max_calls(2), slow).unwrap();
+    let all = Vec::from_iter((0..9).map(|_| cluster.group.broadcast(RANKS, &SECOND).start()));
+    all.into_iter().for_each(|it| assert_eq!(it.wait().unwrap().complete(), Ok(vec![0])));
+    assert_eq!(cluster.sim.elapsed().as_secs(), 3);
+}
+
+#[test]
+fn list_with_a_faulty_member_is_refused_with_its_rank() {
+    let engine = Sim::new(1).engine().build().unwrap();
+    for faulty in ["", " ", "@", "node7:4100", "# the second"] {
+        let error = Group::from_list(&engine, [" sim://a\r", faulty]).unwrap_err();
+        assert!(error.to_string().starts_with("member 1 of the group"), "{faulty}: {error}");
+        assert_eq!(error.kind(), ErrorKind::InvalidInput, "{faulty}: {error}");
+    }
 }

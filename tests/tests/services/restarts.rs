@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use petasos::{Engine, Error, ErrorKind, Rpc, Sim, addr_file};
+use petasos_tests::rig::PATIENCE;
 
 use crate::{SECOND, stormy};
 
@@ -172,4 +173,28 @@ fn retries_end_with_their_call_or_their_engine() {
     assert_eq!(engine.stats().counters.serving, 0);
     drop(engine);
     assert_eq!(endless.wait().unwrap_err().kind(), Some(ErrorKind::ShutDown));
+}
+
+#[test]
+fn one_way_call_that_finds_no_address_is_counted_as_lost() {
+    let (sim, folder) = (Sim::new(1), tempfile::tempdir().unwrap());
+    let client = sim.engine().build().unwrap();
+    let peer = client.peer_from_file(folder.path().join("addr")).unwrap();
+    assert_eq!(peer.notify(NOTE, &0).wait().unwrap_err().kind(), ErrorKind::Unreachable);
+    assert_eq!(client.stats().counters.one_way_calls_lost, 1);
+}
+
+#[test]
+fn one_way_call_is_sent_although_its_engine_is_dropped_while_the_file_is_read() {
+    let (folder, (noted, notes)) = (tempfile::tempdir().unwrap(), std::sync::mpsc::channel());
+    let server = Engine::builder().listen("tcp://127.0.0.1:0").build().unwrap();
+    server.register(NOTE, async move |_, number| Ok(_ = noted.send(number))).unwrap();
+    let path = folder.path().join("addr");
+    addr_file::write(&path, server.addr()).unwrap();
+    // Nothing drives it before it is dropped.
+    let builder = Engine::builder().background(false);
+    let client = builder.configure(|it| it.limits.linger = PATIENCE).build().unwrap();
+    drop(client.peer_from_file(&path).unwrap().notify(NOTE, &7).start());
+    drop(client);
+    assert_eq!(notes.recv_timeout(PATIENCE), Ok(7));
 }

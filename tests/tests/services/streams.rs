@@ -3,7 +3,9 @@
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
-use petasos::{Bytes, Engine, ErrorKind, Limits, Peer, Rpc, Sim, StreamSender, Streaming};
+use petasos::{
+    Bytes, Engine, ErrorKind, Group, Limits, Peer, Rpc, Sim, StreamSender, Streaming, TraceContext,
+};
 use petasos_tests::rig::{is_idle, until};
 
 use crate::{SECOND, stormy};
@@ -184,4 +186,104 @@ fn handler_runs_on_the_spawner_and_subscriber_under_tokio() {
         seen
     });
     assert_eq!(runtime.block_on(task).unwrap(), [0, 1, 2]);
+}
+
+#[test]
+fn items_that_each_fit_in_a_message_arrive_although_together_they_do_not() {
+    let it = stage(Sim::new(1), |limits| limits.max_message_size = 2000);
+    let mut items = it.peer.subscribe(COUNT, &200).wait().unwrap();
+    (0..200).for_each(|number| assert_eq!(items.next().wait().unwrap().unwrap().0, number));
+    assert_eq!(items.next().wait(), Ok(None));
+
+    let mut events = it.peer.subscribe(EVENTS, &()).wait().unwrap();
+    let sender = it.senders.lock().unwrap().pop().unwrap();
+    [1, 9000].into_iter().for_each(|len| sender.try_send(&vec![0; len].into()).unwrap());
+    assert_eq!(events.next().wait(), Ok(Some(vec![0].into())));
+    assert_eq!(events.next().wait().unwrap_err().kind(), Some(ErrorKind::TooLarge));
+}
+
+#[test]
+fn large_items_that_a_peer_does_not_take_hold_only_its_share_of_memory() {
+    let it = stage(Sim::new(1), |it| (it.max_message_size, it.max_buffered) = (1 << 20, 8 << 20));
+    let (other, item) = (it.sim.engine().build().unwrap(), Bytes::from(vec![0; 1 << 20]));
+    let peers = [&it.peer; 6].map(Peer::clone).into_iter().chain(other.peer(it.server.addr()));
+    let mut streams: Vec<_> = peers.map(|it| it.subscribe(EVENTS, &()).wait().unwrap()).collect();
+    let senders = it.senders.lock().unwrap();
+    let taken = Vec::from_iter(senders.iter().map(|it| it.try_send(&item).is_ok()));
+    assert_eq!(taken, [true, true, true, true, false, false, true]);
+    assert_eq!(senders[4].send(&item).wait().unwrap_err().kind(), ErrorKind::Exhausted);
+    it.sim.sleep(SECOND).unwrap();
+    senders[4].send(&item).wait().unwrap();
+    assert_eq!(streams[4].next().wait(), Ok(Some(item)));
+}
+
+#[test]
+fn loop_over_sends_that_fail_at_once_lets_the_engine_go_on() {
+    const SPIN: Rpc<(), bool> = Rpc::new("test.spin");
+    let it = stage(Sim::new(1), |_| {});
+    let _events = it.peer.subscribe(EVENTS, &()).wait().unwrap();
+    let sender = it.senders.lock().unwrap().pop().unwrap();
+    sender.end(Ok(()));
+    let spin = async move |call: petasos::Call, ()| {
+        let next_round = call.engine().sleep(std::time::Duration::ZERO).start();
+        for _ in 0..1000 {
+            sender.send(&Bytes::default()).await.unwrap_err();
+        }
+        Ok(next_round.is_finished())
+    };
+    it.server.register(SPIN, spin).unwrap();
+    assert_eq!(it.peer.call(SPIN, &()).wait(), Ok(true));
+}
+
+#[test]
+fn handler_of_a_stream_stays_in_its_subscribers_trace() {
+    const WHICH: Rpc<(), Streaming<Option<u128>>> = Rpc::new("test.which");
+    let (it, trace) = (stage(Sim::new(1), |_| {}), TraceContext::random());
+    let which = async |sender: StreamSender<_>, ()| {
+        sender.engine().sleep(SECOND).await?;
+        sender.send(&TraceContext::current().map(|it| it.trace_id())).await
+    };
+    it.server.register_stream(WHICH, which).unwrap();
+    let mut items = trace.in_scope(|| it.peer.subscribe(WHICH, &())).wait().unwrap();
+    assert_eq!(items.next().wait(), Ok(Some(Some(trace.trace_id()))));
+}
+
+#[test]
+fn statistics_list_only_the_programs_rpcs_and_a_limit_on_calls_is_refused() {
+    const MORE: Rpc<(), Streaming<()>> = Rpc::new("test.more");
+    let it = stage(Sim::new(1), |_| {});
+    let error = it.server.register_stream(MORE.max_calls(1), async |_, ()| Ok(())).unwrap_err();
+    assert!(error.to_string().contains("limits.max_streams"), "{error}");
+    Group::from_list(&it.server, [it.server.addr()]).unwrap().join(0).unwrap();
+    let names = Vec::from_iter(it.server.stats().rpcs.iter().map(|rpc| rpc.name));
+    assert_eq!(names, ["test.count", "test.events", "test.ping"]);
+}
+
+#[test]
+fn forked_child_that_ends_a_stream_drops_no_handler_of_its_parent() {
+    const HOLD: Rpc<(), Streaming<Bytes>> = Rpc::new("test.hold");
+    let it = stage(Sim::new(1), |_| {});
+    let (held, list) = (Arc::new(()), it.senders.clone());
+    let weak = Arc::downgrade(&held);
+    let hold = async move |sender: StreamSender<Bytes>, ()| {
+        let _held = weak.upgrade();
+        list.lock().unwrap().push(sender.clone());
+        sender.closed().await
+    };
+    it.server.register_stream(HOLD, hold).unwrap();
+    let _items = it.peer.subscribe(HOLD, &()).wait().unwrap();
+    it.sim.sleep(SECOND).unwrap();
+    let (sender, mut status) = (it.senders.lock().unwrap().pop().unwrap(), -1);
+    // SAFETY: the child takes no lock that another thread has, and ends without unwinding.
+    unsafe {
+        match libc::fork() {
+            0 => {
+                sender.end(Ok(()));
+                drop(sender);
+                libc::_exit(Arc::strong_count(&held) as i32)
+            }
+            child => libc::waitpid(child, &raw mut status, 0),
+        }
+    };
+    assert_eq!(libc::WEXITSTATUS(status), 2);
 }
