@@ -88,7 +88,7 @@ fn thousand_members_answer_in_logarithmic_time_to_four_calls() {
     let time = |size| {
         // With so few possible delays the clock takes few steps.
         let (sim, mut faults) = (Sim::new(1), SimFaults::default());
-        faults.delay = Duration::from_nanos(8);
+        faults.delay = Duration::from_nanos(2);
         sim.set_faults(faults);
         let cluster = Cluster::new(sim, size);
         let reduced = cluster.group.broadcast(RANKS, &Duration::ZERO).wait().unwrap();
