@@ -41,11 +41,10 @@ pub(crate) fn sleep(scope: &Scope, duration: Duration) -> Operation<()> {
 }
 
 /// Waits for `future`, and fails if `scope` ends first.
+///
+/// A handler that waits so may hold the place that is needed to end its wait, as by a stream's next
+/// items. So the wait opens the engine's reserves, as a nested call does.
 pub(crate) async fn bounded<T>(scope: &Scope, future: impl Future<Output = T>) -> Result<T> {
-    let end = async {
-        loop {
-            sleep(scope, Duration::from_secs(1 << 30)).await?;
-        }
-    };
-    race(async { Ok(future.await) }, end).await
+    let end = Operation::new(&scope.anchor, Work::NestedWait, |end, _| Err(failure(end)));
+    race(async { Ok(future.await) }, async { end.within(scope).await }).await
 }

@@ -37,6 +37,7 @@ pub(crate) enum Work<T = (), E = Error> {
     Buffer(Wish, fn(PoolBuf) -> Exclusive<T>),
     Step(Exclusive<Step>),
     Sleep(Duration),
+    NestedWait,
     UntilCancelled,
     UntilClosed,
     /// Only ends with this error.
@@ -209,6 +210,7 @@ fn post_other<T, E>(anchor: &Arc<Anchor>, terms: Terms, work: Work<T, E>) -> Pro
         ref work => anchor.with_state(|state| match work {
             Work::Reclaim(exposure) => Post::new(state, &detached(terms)).reclaim(exposure.region),
             Work::Sleep(duration) => Post::new(state, &terms).sleep(*duration),
+            Work::NestedWait => Post::new(state, &terms).nested_wait(),
             Work::UntilCancelled => Post::new(state, &terms).until_cancelled(),
             Work::UntilClosed => Post::new(state, &terms).until_closed(),
             Work::Atomic(it) => Post::new(state, &terms).access(it.0.clone(), it.1.clone(), None),

@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 use super::Streaming;
 use super::flow::{Batch, Flow, ITEMS, StreamId, WINDOW};
 use super::share::Share;
-use super::table::{Shared, Table, heartbeat, subscriber_left, wait_for};
+use super::table::{Shared, Table, heartbeat, subscriber_left};
 use crate::bytes::Bytes;
 use crate::engine::{Call, EngineHandle, Peer};
 use crate::message;
@@ -24,8 +24,9 @@ use crate::operation::Operation;
 use crate::reactor::state::closed;
 use crate::rpc::Rpc;
 use crate::session::{PeerId, PeerInfo};
+use crate::steps::{self, bounded};
 use crate::task::{Turns, Watch, lock, race};
-use crate::{steps, trace};
+use crate::trace;
 
 /// Sends the items of one stream, from any thread. Its clones send to the same stream.
 ///
@@ -297,7 +298,7 @@ impl<T: Serialize, E: Serialize> StreamSender<T, E> {
                 }
                 Ok(())
             };
-            let result = wait_for(outlet.opening.engine(), &scope, send).await.flatten();
+            let result = bounded(&scope, send).await.flatten();
             let result = result.map_err(|error| outlet.failed(name, error));
             || result
         });
@@ -326,10 +327,9 @@ impl<T: Serialize, E: Serialize> StreamSender<T, E> {
 impl<T, E> StreamSender<T, E> {
     /// Ends when the stream has: as when its subscriber leaves, or its link is lost.
     pub fn closed(&self) -> Operation<()> {
-        let (flow, engine) = (self.outlet.flow.clone(), self.engine().clone());
+        let flow = self.outlet.flow.clone();
         let operation = steps::operation(self.engine().anchor(), async move |scope| {
-            let result =
-                wait_for(&engine, &scope, flow.when(|flow| flow.end.as_ref().map(drop))).await;
+            let result = bounded(&scope, flow.when(|flow| flow.end.as_ref().map(drop))).await;
             || result
         });
         operation.open_ended()

@@ -13,14 +13,14 @@ use serde::de::DeserializeOwned;
 
 use super::Streaming;
 use super::flow::{Flow, StreamId, TAKEN};
-use super::table::{Greeted, Shared, Table, heartbeat, wait_for};
+use super::table::{Greeted, Shared, Table, heartbeat};
 use crate::engine::{EngineHandle, Peer};
 use crate::error::CallError;
 use crate::message;
 use crate::operation::{Operation, Pending};
 use crate::reactor::state::closed;
 use crate::rpc::Rpc;
-use crate::steps;
+use crate::steps::{self, bounded};
 use crate::task::{Watch, lock, race};
 
 /// The items of a [stream](Streaming), in order. Dropping it ends the stream.
@@ -140,10 +140,10 @@ impl<T: DeserializeOwned + 'static, E: DeserializeOwned + 'static> Subscription<
     /// The items that have arrived come before any error. A stream that has failed keeps its error.
     #[expect(clippy::should_implement_trait, reason = "it yields an operation, and not an item")]
     pub fn next(&mut self) -> Operation<Option<T>, CallError<E>> {
-        let (rpc, flow, engine) = (self.rpc, self.inlet.flow.clone(), self.inlet.engine.clone());
+        let (rpc, flow) = (self.rpc, self.inlet.flow.clone());
         let operation = steps::operation(self.inlet.engine.anchor(), async move |scope| {
             let ready = flow.when(|it| (!it.items.is_empty() || it.end.is_some()).then_some(()));
-            let waited = wait_for(&engine, &scope, ready).await;
+            let waited = bounded(&scope, ready).await;
             // The item is taken only with the result.
             move || {
                 let next = waited.and_then(|()| flow.update(take)).map_err(|error| {

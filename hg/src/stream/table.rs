@@ -10,12 +10,8 @@ use super::flow::{Batch, Flow, ITEMS, StreamId, TAKEN};
 use super::share::Shares;
 use crate::engine::{Call, EngineHandle, Peer, PeerEvent};
 use crate::message;
-use crate::rpc::Rpc;
 use crate::session::PeerId;
-use crate::steps::{bounded, sleep};
-use crate::task::{Scope, Watch, lock, race};
-
-const WAIT: Rpc<(), ()> = Rpc::new("petasos.stream.wait");
+use crate::task::{Watch, lock};
 
 pub(super) type Shared = Arc<Watch<Flow>>;
 type ByLink = Mutex<BTreeMap<(PeerId, StreamId), Shared>>;
@@ -39,25 +35,6 @@ pub(super) fn heartbeat(engine: &EngineHandle) -> Duration {
     engine.anchor().settings.config.limits.peer_timeout / 2
 }
 
-/// Waits for the other end of a stream to bring `news` about, and fails if `scope` ends first.
-///
-/// A handler that waits may hold the place which that end's message needs. An engine opens its reserve
-/// only while it has a nested call under way, so such a wait makes one.
-pub(super) async fn wait_for<T>(
-    engine: &EngineHandle,
-    scope: &Scope,
-    news: impl Future<Output = T>,
-) -> Result<T> {
-    let keep_reserve_open = async {
-        while scope.is_nested() && sleep(scope, Duration::from_millis(1)).await.is_ok() {
-            let Ok(own) = engine.local_peer() else { break };
-            let _ = own.call(WAIT, &()).within(scope).await;
-        }
-        std::future::pending().await
-    };
-    bounded(scope, race(news, keep_reserve_open)).await
-}
-
 pub(super) fn subscriber_left() -> Error {
     Error::new(ErrorKind::Cancelled, "the subscriber has left")
 }
@@ -77,10 +54,6 @@ impl Table {
         })?;
         engine.register_deferred(TAKEN, move |call, (id, weight), reply| {
             reply.send(Ok(taken.on_taken((call.caller().id(), id), weight)))
-        })?;
-        engine.register(WAIT, async |call, ()| match call.caller().transport() {
-            "self" => call.cancelled().await,
-            _ => Err(Error::new(ErrorKind::PermissionDenied, "it is the engine's own")),
         })?;
         engine.on_peer_event(move |event| {
             if let PeerEvent::Disconnected { info, cause } = event {

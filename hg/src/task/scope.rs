@@ -35,11 +35,6 @@ impl Scope {
             || self.terms.parent.is_some_and(|parent| self.anchor.check(&parent).is_err())
     }
 
-    /// Whether a handler may be waiting for it.
-    pub fn is_nested(&self) -> bool {
-        self.terms.depth() > 0
-    }
-
     /// The same, but over after `time` at the latest.
     pub fn limited(&self, time: Duration) -> Self {
         Self { deadline: self.deadline.min(self.anchor.now() + time), ..self.clone() }

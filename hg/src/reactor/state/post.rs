@@ -125,12 +125,14 @@ impl<'a> Post<'a> {
 
     /// Adds it to the table, and ends it there if it may not start.
     fn wait(self, stage: Stage) -> OperationId {
+        self.wait_at(0, stage)
+    }
+
+    fn wait_at(self, depth: u8, stage: Stage) -> OperationId {
         let refusal = self.check().err();
-        let (id, _) = self
-            .state
-            .parts
-            .operations
-            .add(self.deadline, self.parent, 0, || (stage, Outcome::Done));
+        let Parts { operations, core, .. } = &mut self.state.parts;
+        let (id, _) = operations.add(self.deadline, self.parent, depth, || (stage, Outcome::Done));
+        core.publish_depth(operations.shallowest_nested());
         refusal.into_iter().for_each(|cause| self.state.parts.abort(id, cause));
         id
     }
@@ -359,6 +361,13 @@ impl<'a> Post<'a> {
     pub fn sleep(self, duration: Duration) -> OperationId {
         let (until, post) = (self.state.read_clock() + duration, self.open_ended());
         Self { deadline: post.deadline.min(until), ..post }.wait(Stage::Sleep(until))
+    }
+
+    /// Only fails. Until then it is nested as a call would be, so that the reserves are open to the
+    /// calls of peers that a handler is waiting for.
+    pub fn nested_wait(self) -> OperationId {
+        let depth = self.terms.depth();
+        self.wait_at(depth, Stage::Sleep(Time::NEVER))
     }
 
     /// Ends when the call that it belongs to is cancelled or runs out of time.
