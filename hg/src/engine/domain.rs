@@ -2,10 +2,11 @@
 //!
 //! A small call takes no lock that another core takes, and counts references only to its own [`Seat`].
 
+use std::any::Any;
 use std::collections::BTreeSet;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -51,6 +52,7 @@ pub(super) struct Domain {
     pub spawner: Option<Spawner>,
     pub built: Time,
     pub underway: Box<[Arc<Underway>]>,
+    pub streams: OnceLock<Arc<dyn Any + Send + Sync>>,
     /// How many one-way calls are finding their server, and how many have found none.
     pub unsent: Watch<usize>,
     pub never_sent: AtomicU64,
@@ -101,6 +103,7 @@ impl Domain {
         Arc::new(Self {
             registries: anchors.iter().map(|_| OwnLine::default()).collect(),
             underway: anchors.iter().map(|_| Underway::new()).collect(),
+            streams: OnceLock::new(),
             unsent: Watch::new(0),
             never_sent: 0.into(),
             built: anchors[0].now(),

@@ -207,14 +207,11 @@ impl EngineHandle {
         }
     }
 
-    /// The engine's one `T`, for as long as something else keeps that. Only streams have one.
-    pub(crate) fn extension<T: Any + Default + Send + Sync>(&self) -> Result<Arc<T>> {
-        let mut guard = self.0.anchors[0].peek()?;
-        let slot = &mut guard.state.links().extension;
-        let known = slot.as_ref().and_then(|it| it.upgrade()?.downcast().ok());
-        let extension: Arc<T> = known.unwrap_or_default();
-        *slot = Some(Arc::downgrade(&extension) as _);
-        Ok(extension)
+    /// The engine's table of streams, whose type only they know.
+    pub(crate) fn streams<T: Any + Default + Send + Sync>(&self) -> Result<Arc<T>> {
+        self.0.anchor.check_process()?;
+        let table = self.0.streams.get_or_init(|| Arc::new(T::default()));
+        Ok(table.clone().downcast().expect("there is one type of table"))
     }
 
     pub(super) fn wait_until(&self, work: Work) -> Operation<()> {

@@ -42,7 +42,7 @@ pub(super) fn subscriber_left() -> Error {
 impl Table {
     /// The table of `engine`, which gets one with its first stream.
     pub fn of(engine: &EngineHandle) -> Result<Arc<Self>> {
-        let table = engine.extension::<Self>()?;
+        let table = engine.streams::<Self>()?;
         table.served.get_or_init(|| table.serve(engine)).clone()?;
         Ok(table)
     }

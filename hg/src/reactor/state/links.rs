@@ -1,7 +1,6 @@
 //! A reactor's links: how they come up, send, are watched, and go down.
 
-use std::any::Any;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use petasos_bulk::LinkId;
@@ -43,8 +42,6 @@ pub(crate) struct Links {
     pub(super) changes: Vec<PeerChange>,
     pub dials: Dials,
     pub identity: Identity,
-    /// On the first core, what the engine knows of the streams on its links.
-    pub extension: Option<Weak<dyn Any + Send + Sync>>,
     /// A keyed stream of unguessable bytes, which a simulation can replay.
     random: blake3::OutputReader,
     /// The number of links at which idle ones are next probed.
@@ -67,7 +64,6 @@ impl Links {
             changes: Vec::new(),
             dials: Dials::default(),
             identity: Identity::new(u64::from_le_bytes(incarnation), secret),
-            extension: None,
             random,
             crowd: MIN_CROWD,
             census: core.census(),
