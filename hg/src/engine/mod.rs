@@ -13,6 +13,7 @@ mod locator;
 mod offload;
 mod peer;
 mod registry;
+mod reply;
 mod retry;
 mod run;
 mod signals;

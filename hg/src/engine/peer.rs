@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use petasos_bulk::Offers;
 use petasos_na::provider::{ErrorExt, Role};
-use petasos_na::{Addr, Error, ErrorKind, Payload, Result, as_handler_error};
+use petasos_na::{Addr, Error, ErrorKind, Payload, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::locator::{Locator, Source};
+use super::reply::{decode_positional, decode_reply};
 use super::{EngineHandle, retry};
 use crate::bytes::Bytes;
 use crate::codec::Encoding;
@@ -17,9 +18,9 @@ use crate::envelope::Envelope;
 use crate::error::CallError;
 use crate::memory::Route;
 use crate::operation::{Finish, Operation, Work, failure, nothing};
-use crate::reactor::state::{Outcome, Outgoing, Reply, Target};
-use crate::reactor::{Anchor, Anchors, Reactor, context};
-use crate::rpc::{APPLICATION_ERROR, OK, Rpc};
+use crate::reactor::state::{Outcome, Outgoing, Target};
+use crate::reactor::{Anchor, Anchors, context};
+use crate::rpc::Rpc;
 use crate::session::PeerInfo;
 use crate::status::{PING, STATUS, Status};
 use crate::steps;
@@ -349,53 +350,6 @@ impl Peer {
 fn unencodable(name: &str, error: Error) -> Error {
     let what = format!("call \"{name}\" failed: cannot encode the arguments");
     error.context(what).with_fate(false)
-}
-
-fn decode_positional<R: DeserializeOwned, E: DeserializeOwned>(
-    outcome: Outcome,
-    reactor: &Reactor,
-) -> Result<R, CallError<E>> {
-    decode_reply(Encoding::Positional, outcome, reactor)
-}
-
-#[inline]
-fn decode_reply<R: DeserializeOwned, E: DeserializeOwned>(
-    encoding: Encoding,
-    mut outcome: Outcome,
-    reactor: &Reactor,
-) -> Result<R, CallError<E>> {
-    let Outcome::Reply(reply) = &mut outcome else { return Err(failure(outcome).into()) };
-    let decoded = match reply.bytes.split_first() {
-        Some((&OK, bytes)) => {
-            encoding.decode(bytes).map_err(|cause| undecodable(reply, cause, reactor).into())
-        }
-        _ => Err(decode_error(encoding, reply, reactor)),
-    };
-    // That is all that there is to drop.
-    reply.bytes.reset();
-    std::mem::forget(outcome);
-    decoded
-}
-
-#[cold]
-fn decode_error<E: DeserializeOwned>(
-    encoding: Encoding,
-    reply: &Reply,
-    reactor: &Reactor,
-) -> CallError<E> {
-    let decoded = match reply.bytes.split_first() {
-        Some((&APPLICATION_ERROR, bytes)) => as_handler_error(|| encoding.decode(bytes)),
-        _ => Err(Error::new(ErrorKind::Encoding, "it is neither a result nor an error")),
-    };
-    decoded.map_or_else(|cause| undecodable(reply, cause, reactor).into(), CallError::App)
-}
-
-#[cold]
-fn undecodable(Reply { name, link, .. }: &Reply, cause: Error, reactor: &Reactor) -> Error {
-    let peer = reactor.peek().map(|mut guard| guard.state.links().name(*link)).unwrap_or_default();
-    cause
-        .context(format_args!("call \"{name}\" to {peer} failed: cannot decode the reply"))
-        .with_fate(true)
 }
 
 /// The methods by which a [`Peer`] or a [`Call`](crate::Call) reaches the memory behind a handle.
