@@ -59,6 +59,7 @@ mod memory;
 mod message;
 #[cfg(feature = "metrics")]
 pub mod metrics;
+mod mutex;
 mod operation;
 mod reactor;
 mod rpc;

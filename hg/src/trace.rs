@@ -68,7 +68,7 @@ impl TraceContext {
             trace_id = format_args!("{:032x}", self.trace_id()),
             span_id = format_args!("{:016x}", self.span),
         );
-        let _entered = Scope { span, trace: Some(self) }.enter();
+        let _entered = CallSpan { span, trace: Some(self) }.enter();
         work()
     }
 
@@ -131,12 +131,12 @@ impl FromStr for TraceContext {
 }
 
 /// What each step of a handler runs in: its call's span, and its place in a trace.
-pub(crate) struct Scope {
+pub(crate) struct CallSpan {
     span: Span,
     trace: Option<TraceContext>,
 }
 
-impl Scope {
+impl CallSpan {
     pub const NONE: Self = Self { span: Span::none(), trace: None };
 
     /// The one that this thread is in.
@@ -168,7 +168,7 @@ impl Scope {
     }
 }
 
-/// A scope, while this thread is in it.
+/// Such a span, while this thread is in it.
 pub(crate) struct Entered {
     span: EnteredSpan,
     trace: Option<TraceContext>,
@@ -176,8 +176,8 @@ pub(crate) struct Entered {
 }
 
 impl Entered {
-    pub fn scope(&self) -> Scope {
-        Scope { span: self.span.clone(), trace: self.trace }
+    pub fn scope(&self) -> CallSpan {
+        CallSpan { span: self.span.clone(), trace: self.trace }
     }
 }
 

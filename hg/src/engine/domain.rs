@@ -14,13 +14,14 @@ use petasos_bulk::WeakStock;
 use petasos_na::provider::Time;
 use petasos_na::{Error, ErrorKind, Result, catch, log};
 
+use super::PeerEvent;
 use super::builder::Spawner;
 use super::registry::{Entry, Registry};
 use super::signals::Watcher;
 use super::underway::Underway;
-use super::{PeerEvent, lock};
 use crate::budget::Allowance;
 use crate::counters::Counters;
+use crate::mutex::lock;
 use crate::reactor::state::closed;
 use crate::reactor::{Anchor, Anchors};
 use crate::rpc::Header;

@@ -18,7 +18,7 @@ use crate::codec::Encoding;
 use crate::reactor::state::{Detour, Fate, Parent, Request, Served, too_late};
 use crate::reactor::{World, context};
 use crate::rpc::Header;
-use crate::trace::Scope;
+use crate::trace::CallSpan;
 
 /// Where the arguments of a request without an envelope begin.
 const PLAIN: usize = size_of::<Header>();
@@ -130,7 +130,7 @@ fn decode_from<A>(
 /// Polls a handler's future as part of its call.
 fn step<F: Future>(
     call: &Parent,
-    scope: &Scope,
+    scope: &CallSpan,
     future: Pin<&mut F>,
     context: &mut Context<'_>,
 ) -> Poll<Result<F::Output>> {

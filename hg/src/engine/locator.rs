@@ -8,8 +8,9 @@ use petasos_na::provider::Time;
 use petasos_na::{Addr, Error, ErrorKind, Result};
 
 use super::offload::offload_own;
-use super::{EngineHandle, Peer, lock};
+use super::{EngineHandle, Peer};
 use crate::addr_file;
+use crate::mutex::lock;
 use crate::steps::{bounded, sleep};
 use crate::task::{Scope, Turn, Turns};
 

@@ -37,7 +37,6 @@ pub use self::sim::Sim;
 pub use self::stats::{RpcStats, Stats};
 use crate::reactor::state::Shutdown;
 use crate::reactor::{Anchor, Background};
-use crate::task::lock;
 
 /// It makes calls, serves them, or both, on one core or on [several](Builder::cores).
 ///

@@ -8,18 +8,18 @@ use petasos_na::{Error, ErrorKind, Exclusive, Result, catch};
 use crate::operation::{Operation, Work, failure};
 use crate::reactor::state::{Outcome, Step};
 use crate::reactor::{Anchor, World, context};
-use crate::trace::Scope;
+use crate::trace::CallSpan;
 use crate::{steps, task};
 
 pub(crate) fn offload<T: Send + 'static>(
     anchor: &Arc<Anchor>,
     step: impl FnOnce() -> T + Send + 'static,
 ) -> Operation<T> {
-    let (reactor, scope) = (Arc::clone(anchor), Scope::current());
+    let (reactor, span) = (Arc::clone(anchor), CallSpan::current());
     let hold = anchor.world.as_ref().map(World::hold);
     let run = Box::new(move |id, call| {
         let _hold = hold;
-        let entered = (scope.enter(), context::enter_blocking(&call));
+        let entered = (span.enter(), context::enter_blocking(&call));
         let output = catch(step).map(|output| Outcome::Output(Box::new(output)));
         drop(entered);
         let result = output.map_err(|message| {

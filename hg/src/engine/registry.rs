@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex, TryLockError};
 
 use petasos_na::{Error, ErrorKind, Result, catch};
 
-use super::lock;
 use super::run::Run;
 use super::stats::{RpcStats, Sampler, Tally};
+use crate::mutex::lock;
 use crate::reactor::state::Request;
 use crate::rpc::Header;
 

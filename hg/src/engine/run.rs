@@ -18,7 +18,7 @@ use crate::envelope::Envelope;
 use crate::reactor::context;
 use crate::reactor::state::{Detour, Fate, Request, too_late};
 use crate::rpc::Header;
-use crate::trace::{Entered, Scope};
+use crate::trace::{CallSpan, Entered};
 
 /// A call with fewer nanoseconds than this to spare is checked against the clock itself.
 const NEAR: u64 = 1_000_000_000;
@@ -157,8 +157,9 @@ impl<'a> Run<'a> {
             trace = envelope.trace;
         }
         if trace.is_some() || log::is_wanted(Level::DEBUG) {
-            self.scope =
-                Some(Box::new(Scope::of_call(self.entry.name, &self.caller.info, trace).enter()));
+            self.scope = Some(Box::new(
+                CallSpan::of_call(self.entry.name, &self.caller.info, trace).enter(),
+            ));
         }
         (self.watched, self.started) = (true, timed.then_some(self.slice.now));
         true
@@ -214,8 +215,8 @@ impl<'a> Run<'a> {
     }
 
     /// The scope of the call that is being started.
-    pub fn scope(&self) -> Scope {
-        self.scope.as_ref().map_or(Scope::NONE, |entered| entered.scope())
+    pub fn scope(&self) -> CallSpan {
+        self.scope.as_ref().map_or(CallSpan::NONE, |entered| entered.scope())
     }
 
     /// Lists a call that will outlast its dispatch.

@@ -10,7 +10,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::{Handle, Signals};
 
 use super::domain::Domain;
-use super::lock;
+use crate::mutex::lock;
 
 /// How many engines are watching, and the flag that is set while none is. A handler cannot be
 /// uninstalled, so the flag has it end the process as the signal would have.

@@ -8,8 +8,9 @@ use petasos_na::provider::{Time, Transports};
 use petasos_na::{Error, ErrorKind, Result};
 use petasos_providers::sim::{Audit, Network, NodeId, SimFabric, SimFaults};
 
-use super::{Builder, Engine, EngineHandle, lock};
+use super::{Builder, Engine, EngineHandle};
 use crate::config::Config;
+use crate::mutex::lock;
 use crate::operation::{Operation, Work, nothing};
 use crate::reactor::{Anchors, Options, Pinning, Reactor, World};
 

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use petasos_na::fork::Birthplace;
 use petasos_na::provider::Time;
 
-use super::lock;
+use crate::mutex::lock;
 use crate::reactor::state::Request;
 use crate::session::PeerInfo;
 use crate::status::{CallStatus, MAX_LISTED};

@@ -12,10 +12,11 @@ use super::tree::{Answer, BROADCAST, Node, Reducer, Request};
 use super::view::View;
 use crate::bytes::Bytes;
 use crate::message;
+use crate::mutex::lock;
 use crate::reactor::context;
 use crate::rpc::Header;
 use crate::steps::bounded;
-use crate::task::{Boxed, Scope, join, lock};
+use crate::task::{Boxed, Scope, join};
 
 /// A member keeps this part of its time back, so that its answer arrives although others are late.
 const MARGIN: u32 = 16;

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use petasos_na::{Error, ErrorKind, Result};
 
 use crate::engine::{EngineHandle, Peer, Source};
-use crate::task::lock;
+use crate::mutex::lock;
 
 const MAX_SIZE: usize = 1 << 20;
 

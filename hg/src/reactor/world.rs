@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use petasos_na::provider::Time;
@@ -11,6 +11,7 @@ use petasos_na::provider::Time;
 use super::state::Clock;
 use super::waiter::Waiter;
 use super::{Reactor, wait};
+use crate::mutex::lock;
 
 /// The longest real sleep while only another thread can bring work.
 const REAL_PAUSE: Duration = Duration::from_micros(200);
@@ -33,10 +34,6 @@ impl Drop for Hold {
     fn drop(&mut self) {
         self.0.holds.fetch_sub(1, SeqCst);
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl World {

@@ -20,13 +20,14 @@ use super::table::{Shared, Table, heartbeat, subscriber_left};
 use crate::bytes::Bytes;
 use crate::engine::{Call, EngineHandle, Peer};
 use crate::message;
+use crate::mutex::lock;
 use crate::operation::Operation;
 use crate::reactor::state::closed;
 use crate::rpc::Rpc;
 use crate::session::{PeerId, PeerInfo};
 use crate::steps::{self, bounded};
-use crate::task::{Turns, Watch, lock, race};
-use crate::trace;
+use crate::task::{Turns, Watch, race};
+use crate::trace::CallSpan;
 
 /// Sends the items of one stream, from any thread. Its clones send to the same stream.
 ///
@@ -92,8 +93,7 @@ impl EngineHandle {
                 is_over: false,
                 _place: place,
             };
-            let task =
-                run.handler(trace::Scope::current(), async move { handler(sender, args).await });
+            let task = run.handler(CallSpan::current(), async move { handler(sender, args).await });
             call.engine().spawn_handler(Box::pin(task));
             Ok(started.when(|started| started.then_some(Ok(()))).await)
         })
@@ -147,7 +147,7 @@ impl<T, E> Drop for Run<T, E> {
 }
 
 impl<T: Serialize, E: Serialize> Run<T, E> {
-    async fn handler(mut self, traced: trace::Scope, future: impl Future<Output = Result<(), E>>) {
+    async fn handler(mut self, traced: CallSpan, future: impl Future<Output = Result<(), E>>) {
         let mut future = pin!(future);
         let result = poll_fn(|context| {
             let poll = catch(|| {

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
+use crate::mutex::lock;
 use crate::session::PeerId;
-use crate::task::lock;
 
 /// What is held in all, and by each peer.
 #[derive(Default)]

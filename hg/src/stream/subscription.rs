@@ -17,11 +17,12 @@ use super::table::{Greeted, Shared, Table, heartbeat};
 use crate::engine::{EngineHandle, Peer};
 use crate::error::CallError;
 use crate::message;
+use crate::mutex::lock;
 use crate::operation::{Operation, Pending};
 use crate::reactor::state::closed;
 use crate::rpc::Rpc;
 use crate::steps::{self, bounded};
-use crate::task::{Watch, lock, race};
+use crate::task::{Watch, race};
 
 /// The items of a [stream](Streaming), in order. Dropping it ends the stream.
 ///

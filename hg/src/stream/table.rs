@@ -10,8 +10,9 @@ use super::flow::{Batch, Flow, ITEMS, StreamId, TAKEN};
 use super::share::Shares;
 use crate::engine::{Call, EngineHandle, Peer, PeerEvent};
 use crate::message;
+use crate::mutex::lock;
 use crate::session::PeerId;
-use crate::task::{Watch, lock};
+use crate::task::Watch;
 
 pub(super) type Shared = Arc<Watch<Flow>>;
 type ByLink = Mutex<BTreeMap<(PeerId, StreamId), Shared>>;

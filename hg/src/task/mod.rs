@@ -12,7 +12,7 @@ use petasos_na::provider::ErrorExt;
 use petasos_na::{Error, ErrorKind};
 
 pub(crate) use self::scope::Scope;
-pub(crate) use self::sync::{Turn, Turns, Watch, lock};
+pub(crate) use self::sync::{Turn, Turns, Watch};
 use crate::reactor::state::{Outcome, closed};
 use crate::reactor::{Anchor, Reactor, context};
 
