@@ -22,6 +22,7 @@ use crate::engine::{Call, EngineHandle, Peer};
 use crate::message;
 use crate::mutex::lock;
 use crate::operation::Operation;
+use crate::reactor::Anchor;
 use crate::reactor::state::closed;
 use crate::rpc::Rpc;
 use crate::session::{PeerId, PeerInfo};
@@ -42,6 +43,8 @@ struct Outlet {
     /// Sends that wait for room keep their order.
     turns: Turns,
     opening: Call,
+    /// The core of its link, on which it waits.
+    anchor: Arc<Anchor>,
     table: Arc<Table>,
 }
 
@@ -124,7 +127,11 @@ async fn open(table: Arc<Table>, call: &Call, id: StreamId) -> Result<(Arc<Outle
             return Err(Error::new(ErrorKind::InvalidInput, text));
         }
     }
-    Ok((Arc::new(Outlet { flow, turns: Turns::default(), opening: call.clone(), table }), place))
+    let anchor = engine.anchor().clone();
+    Ok((
+        Arc::new(Outlet { anchor, flow, turns: Turns::default(), opening: call.clone(), table }),
+        place,
+    ))
 }
 
 /// A run of a handler.
@@ -238,7 +245,7 @@ impl Drop for Pump {
 impl Outlet {
     /// The window bounds what small items hold. A large one needs a share of the memory for such.
     fn charge(&self, item: Bytes) -> Result<(Bytes, Option<Share>)> {
-        let limit = self.opening.engine().anchor().settings.config.limits.max_buffered;
+        let limit = self.anchor.settings.config.limits.max_buffered;
         let (peer, len) = (self.opening.caller().id(), item.len() as u64);
         let share = || {
             let text = "too many large items wait for this peer; send them by bulk transfer, or \
@@ -265,7 +272,7 @@ impl Outlet {
 
     /// Ends the stream, perhaps after a `last` item. A forked child must wake none of its parent's tasks.
     fn end(&self, last: Result<Option<Bytes>>) {
-        if self.opening.engine().anchor().check_process().is_ok() {
+        if self.anchor.check_process().is_ok() {
             self.flow.update(|flow| {
                 if flow.end.is_none() {
                     let end = last.map(|last| last.into_iter().for_each(|last| flow.add(last)));
@@ -290,7 +297,7 @@ impl<T: Serialize, E: Serialize> StreamSender<T, E> {
     pub fn send(&self, item: &T) -> Operation<()> {
         let (outlet, name, item) =
             (self.outlet.clone(), self.rpc.name(), message::reply(self.rpc, item));
-        let operation = steps::operation(self.engine().anchor(), async move |scope| {
+        let operation = steps::operation(&self.outlet.anchor, async move |scope| {
             let send = async {
                 let (mut item, _turn) = (outlet.charge(item?)?, outlet.turns.take().await);
                 while !outlet.offer(&mut item)? {
@@ -309,7 +316,7 @@ impl<T: Serialize, E: Serialize> StreamSender<T, E> {
     /// stream goes on without it.
     pub fn try_send(&self, item: &T) -> Result<()> {
         let send = || {
-            self.engine().anchor().check_process()?;
+            self.outlet.anchor.check_process()?;
             let mut item = self.outlet.charge(message::reply(self.rpc, item)?)?;
             let text = "the subscriber is too far behind";
             let sent = self.outlet.turns.is_idle() && self.outlet.offer(&mut item)?;
@@ -328,7 +335,7 @@ impl<T, E> StreamSender<T, E> {
     /// Ends when the stream has: as when its subscriber leaves, or its link is lost.
     pub fn closed(&self) -> Operation<()> {
         let flow = self.outlet.flow.clone();
-        let operation = steps::operation(self.engine().anchor(), async move |scope| {
+        let operation = steps::operation(&self.outlet.anchor, async move |scope| {
             let result = bounded(&scope, flow.when(|flow| flow.end.as_ref().map(drop))).await;
             || result
         });

@@ -19,6 +19,7 @@ use crate::error::CallError;
 use crate::message;
 use crate::mutex::lock;
 use crate::operation::{Operation, Pending};
+use crate::reactor::Anchor;
 use crate::reactor::state::closed;
 use crate::rpc::Rpc;
 use crate::steps::{self, bounded};
@@ -31,6 +32,7 @@ use crate::task::{Watch, race};
 pub struct Subscription<T, E = Error> {
     rpc: Rpc<(), T, E>,
     inlet: Inlet,
+    anchor: Arc<Anchor>,
     /// What `poll_next` waits for, and whether that has yielded an error.
     next: Option<Pending<Option<T>, CallError<E>>>,
     has_failed: bool,
@@ -71,11 +73,11 @@ impl Peer {
                 call.within(&scope).await?.map_err(|it| it.context(what).with_fate(false))?;
                 let text = format!("\"{name}\" does not reply with a stream; use Peer::call");
                 let no_stream = || Error::new(ErrorKind::Protocol, text).with_fate(true);
-                let (_, server) = inlet.greeted.get().ok_or_else(no_stream)?.clone();
+                let (_, server, anchor) = inlet.greeted.get().ok_or_else(no_stream)?.clone();
                 let report =
                     report(inlet.engine.clone(), server, inlet.id, Ends(inlet.flow.clone()));
                 scope.anchor.spawn(Box::pin(report));
-                Ok(Subscription { rpc: items, inlet, next: None, has_failed: false })
+                Ok(Subscription { rpc: items, inlet, anchor, next: None, has_failed: false })
             };
             let result = open.await;
             || result
@@ -99,7 +101,7 @@ impl Drop for Inlet {
             return;
         }
         lock(&self.table.opening).remove(&self.id);
-        let Some((link, server)) = self.greeted.get() else { return };
+        let Some((link, server, _)) = self.greeted.get() else { return };
         lock(&self.table.incoming).remove(&(*link, self.id));
         let dropped = Error::new(ErrorKind::Cancelled, "the subscription was dropped");
         if self.flow.update(|flow| flow.end.replace(Err(dropped))).is_none() {
@@ -142,7 +144,7 @@ impl<T: DeserializeOwned + 'static, E: DeserializeOwned + 'static> Subscription<
     #[expect(clippy::should_implement_trait, reason = "it yields an operation, and not an item")]
     pub fn next(&mut self) -> Operation<Option<T>, CallError<E>> {
         let (rpc, flow) = (self.rpc, self.inlet.flow.clone());
-        let operation = steps::operation(self.inlet.engine.anchor(), async move |scope| {
+        let operation = steps::operation(&self.anchor, async move |scope| {
             let ready = flow.when(|it| (!it.items.is_empty() || it.end.is_some()).then_some(()));
             let waited = bounded(&scope, ready).await;
             // The item is taken only with the result.

@@ -11,13 +11,17 @@ use super::share::Shares;
 use crate::engine::{Call, EngineHandle, Peer, PeerEvent};
 use crate::message;
 use crate::mutex::lock;
+use crate::reactor::Anchor;
 use crate::session::PeerId;
 use crate::task::Watch;
 
 pub(super) type Shared = Arc<Watch<Flow>>;
 type ByLink = Mutex<BTreeMap<(PeerId, StreamId), Shared>>;
-/// The link on which a subscription's server has greeted it.
-pub(super) type Greeted = Arc<OnceLock<(PeerId, Peer)>>;
+/// The link on which a subscription's server has greeted it, and that link's core.
+///
+/// Each end waits on its link's core, as a message that waits there for a reserve would not learn of a
+/// wait that begins on another.
+pub(super) type Greeted = Arc<OnceLock<(PeerId, Peer, Arc<Anchor>)>>;
 
 #[derive(Default)]
 pub(super) struct Table {
@@ -68,7 +72,7 @@ impl Table {
         let link = call.caller().id();
         let mut opening = lock(&self.opening);
         if let Some((flow, greeted)) = opening.remove(&id) {
-            greeted.get_or_init(|| (link, call.peer()));
+            greeted.get_or_init(|| (link, call.peer(), call.engine().anchor().clone()));
             lock(&self.incoming).insert((link, id), flow);
         }
         drop(opening);

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use petasos::{
     Bytes, Engine, ErrorKind, Group, Limits, Peer, Rpc, Sim, StreamSender, Streaming, TraceContext,
 };
-use petasos_tests::rig::{is_idle, until};
+use petasos_tests::rig::{PATIENCE, is_idle, until};
 
 use crate::{SECOND, stormy};
 
@@ -123,6 +123,40 @@ fn handler_that_holds_the_only_place_can_read_a_stream() {
     let _link = it.peer.subscribe(EVENTS, &()).wait().unwrap();
     let client = it.senders.lock().unwrap()[0].peer();
     assert_eq!(client.call(READ, &()).wait(), Ok(300));
+}
+
+#[test]
+fn handler_that_holds_the_only_place_gets_an_item_that_waits_on_another_core() {
+    const READ: Rpc<(), Option<Bytes>> = Rpc::new("test.read");
+    let engine = |cores| {
+        let builder = Engine::builder().configure(|config| {
+            // No heartbeat, and no look at a link, comes to help.
+            let limits = &mut config.limits;
+            (limits.peer_timeout, limits.connect_timeout) = (10 * PATIENCE, 10 * PATIENCE);
+            limits.max_calls = 1;
+        });
+        builder.listen("tcp://127.0.0.1:0").cores(cores).build().unwrap()
+    };
+    let (source, reader, senders) = (engine(1), engine(3), Arc::new(Mutex::new(Vec::new())));
+    let list = senders.clone();
+    source.register_stream(EVENTS, async move |it, ()| Ok(list.lock().unwrap().push(it))).unwrap();
+    // Threads get cores in turn.
+    let subscribe = || reader.peer(source.addr()).unwrap().subscribe(EVENTS, &()).wait().unwrap();
+    let streams = (0..6).map(|_| std::thread::scope(|it| it.spawn(subscribe).join().unwrap()));
+    let streams = Arc::new(Mutex::new(Vec::from_iter(streams)));
+    let read = async move |call: petasos::Call, ()| {
+        let mut items = streams.lock().unwrap().pop().unwrap();
+        senders.lock().unwrap().pop().unwrap().try_send(&Bytes::from("item"))?;
+        while call.engine().status().queues.waiting_for_place == 0 {
+            call.engine().sleep(SECOND / 50).await?;
+        }
+        Ok(items.next().await?)
+    };
+    reader.register(READ, read).unwrap();
+    let peer = source.peer(reader.addr()).unwrap();
+    for _ in 0..6 {
+        assert_eq!(peer.call(READ, &()).timeout(PATIENCE).wait(), Ok(Some("item".into())));
+    }
 }
 
 #[test]
