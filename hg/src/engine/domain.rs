@@ -2,10 +2,11 @@
 //!
 //! A small call takes no lock that another core takes, and counts references only to its own [`Seat`].
 
+use std::any::Any;
 use std::collections::BTreeSet;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -13,16 +14,18 @@ use petasos_bulk::WeakStock;
 use petasos_na::provider::Time;
 use petasos_na::{Error, ErrorKind, Result, catch, log};
 
+use super::PeerEvent;
 use super::builder::Spawner;
 use super::registry::{Entry, Registry};
 use super::signals::Watcher;
 use super::underway::Underway;
-use super::{PeerEvent, lock};
 use crate::budget::Allowance;
 use crate::counters::Counters;
+use crate::mutex::lock;
 use crate::reactor::state::closed;
 use crate::reactor::{Anchor, Anchors};
 use crate::rpc::Header;
+use crate::task::Watch;
 
 /// A handler that runs for this many nanoseconds without waiting has blocked its core.
 const BLOCKED: u64 = 100_000_000;
@@ -50,6 +53,10 @@ pub(super) struct Domain {
     pub spawner: Option<Spawner>,
     pub built: Time,
     pub underway: Box<[Arc<Underway>]>,
+    pub streams: OnceLock<Arc<dyn Any + Send + Sync>>,
+    /// How many one-way calls are finding their server, and how many have found none.
+    pub unsent: Watch<usize>,
+    pub never_sent: AtomicU64,
     /// Each core has its own copy of each handler. They change together, under `attached`.
     registries: Box<[OwnLine<Mutex<Registry>>]>,
     /// `None` once the engine has closed: handlers may hold handles to it, and must be let go.
@@ -97,6 +104,9 @@ impl Domain {
         Arc::new(Self {
             registries: anchors.iter().map(|_| OwnLine::default()).collect(),
             underway: anchors.iter().map(|_| Underway::new()).collect(),
+            streams: OnceLock::new(),
+            unsent: Watch::new(0),
+            never_sent: 0.into(),
             built: anchors[0].now(),
             anchors,
             spawner,
@@ -172,8 +182,12 @@ impl Domain {
 
     pub fn counters(&self) -> Counters {
         let handlers_blocked = self.blocked.0.load(Ordering::Relaxed);
+        let one_way_calls_lost = self.never_sent.load(Ordering::Relaxed);
         let each = self.anchors.iter().filter_map(|it| Some(it.peek().ok()?.state.counters()));
-        each.fold(Counters { handlers_blocked, ..Counters::default() }, Counters::plus)
+        each.fold(
+            Counters { handlers_blocked, one_way_calls_lost, ..Counters::default() },
+            Counters::plus,
+        )
     }
 
     /// Counts a handler that ran from one time to another without waiting, if that is too long.

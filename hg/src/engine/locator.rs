@@ -8,8 +8,9 @@ use petasos_na::provider::Time;
 use petasos_na::{Addr, Error, ErrorKind, Result};
 
 use super::offload::offload_own;
-use super::{EngineHandle, Peer, lock};
+use super::{EngineHandle, Peer};
 use crate::addr_file;
+use crate::mutex::lock;
 use crate::steps::{bounded, sleep};
 use crate::task::{Scope, Turn, Turns};
 
@@ -25,6 +26,9 @@ pub(crate) enum Source {
 impl Source {
     /// The file at `path`, wherever the process goes later.
     pub fn file(path: &std::path::Path) -> Result<Self> {
+        if path.as_os_str().is_empty() {
+            return Err(Error::new(ErrorKind::InvalidInput, "the address file's name is empty"));
+        }
         let path = std::path::absolute(path).map_err(|it| addr_file::about(path, it.into()))?;
         Ok(Self::File(path))
     }

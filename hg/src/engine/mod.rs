@@ -13,6 +13,7 @@ mod locator;
 mod offload;
 mod peer;
 mod registry;
+mod reply;
 mod retry;
 mod run;
 mod signals;
@@ -36,7 +37,6 @@ pub use self::sim::Sim;
 pub use self::stats::{RpcStats, Stats};
 use crate::reactor::state::Shutdown;
 use crate::reactor::{Anchor, Background};
-use crate::task::lock;
 
 /// It makes calls, serves them, or both, on one core or on [several](Builder::cores).
 ///
@@ -99,6 +99,7 @@ impl Drop for Engine {
             return std::mem::forget((self.handle(), background));
         }
         if !domain.is_shutting_down() {
+            retry::wait_for_unsent(self);
             self.shutdown(Duration::ZERO);
         }
         // Inside an async handler there is no waiting; whoever drives the engine then closes it.
