@@ -36,7 +36,8 @@ fn main() -> Result<ExitCode> {
             run(operation, in_flight.parse()?, batches.parse()?, cores).map(|()| ExitCode::SUCCESS)
         }
         _ => {
-            Err("it takes no arguments, or call|pull IN_FLIGHT BATCHES [CORES] for one run".into())
+            Err("it takes no arguments, or call|pull[=BYTES] IN_FLIGHT BATCHES [CORES] for one run"
+                .into())
         }
     }
 }
@@ -81,23 +82,25 @@ fn instructions(operation: &str, in_flight: u64, batches: u64, cores: usize) -> 
 
 /// Starts a batch of calls, drives both engines until all are answered, and repeats.
 fn run(operation: &str, in_flight: usize, batches: u64, cores: usize) -> Result<()> {
-    let pulls = match operation {
-        "call" => false,
-        "pull" => true,
-        _ => return Err("the operations are call and pull".into()),
+    let (pulls, len) = match (operation, operation.strip_prefix("pull=")) {
+        ("call" | "pull", _) => (operation == "pull", PULLED_BYTES),
+        (_, Some(len)) => (true, len.parse()?),
+        _ => return Err("the operations are call, pull and pull=BYTES".into()),
     };
     // The link is on the first core, which this thread drives. The others must not spin meanwhile.
     let builder =
         || Engine::builder().cores(cores).background(false).configure(|it| it.spin = cores == 1);
     let (server, client) = (builder().listen("shm://").build()?, builder().build()?);
-    let pool = server.pool(64, 4096)?;
+    let pool = server.pool(64, len.max(4096))?;
     server.register(ECHO, async |_, number| Ok(number))?;
     server.register(PULL, async move |call, source| {
         let buffer = call.pull(&source, pool.get().await?).await?;
         Ok(buffer[0].into())
     })?;
     let peer = client.peer(server.addr())?;
-    let source = client.expose_read(vec![ANSWER; PULLED_BYTES])?;
+    let mut source = client.pool(1, len)?.get().wait()?;
+    source.fill(ANSWER);
+    let source = client.expose_read(source)?;
 
     let mut batch = Vec::with_capacity(in_flight);
     for _ in 0..batches {
