@@ -100,10 +100,18 @@ impl Access {
         local: &Memory,
         part: &Selection,
     ) -> Result<Self> {
-        let extents = extents(direction, handle, local.size(), part).map_err(|error| {
+        let checked = || {
+            local.check()?;
+            if direction == Direction::Pull && part.ranges.is_none() {
+                local.check_transfer(part.at, handle.size(), part.at == 0)?;
+            }
+            let extents = extents(direction, handle, local.size(), part)?;
+            let len = extents.iter().fold(0, |sum, extent| extent.len.saturating_add(sum));
+            local.check_transfer(part.at, len, false).map(|()| (extents, len))
+        };
+        let (extents, len) = checked().map_err(|error| {
             error.context(if direction == Direction::Pull { "pull failed" } else { "push failed" })
         })?;
-        let len = extents.iter().fold(0, |sum, extent| extent.len.saturating_add(sum));
         let (local, remote) = (local.kind(), handle.kind());
         let facts = Facts { direction, len, local, remote, carried: false, forced: part.method };
         let action = Action::Copy { extents, checksum: part.checksum, facts };

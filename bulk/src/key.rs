@@ -12,8 +12,16 @@ pub enum Permission {
     Read,
     /// Push into it.
     Write,
+    /// Do both.
+    ReadWrite,
     /// Apply atomics to its words.
     Atomic,
+}
+
+impl Permission {
+    pub(crate) fn allows(self, wanted: Self) -> bool {
+        self == wanted || self == Self::ReadWrite && wanted != Self::Atomic
+    }
 }
 
 /// The right to reach a window of exposed memory.

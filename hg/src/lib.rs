@@ -30,6 +30,7 @@
 //! | serve | [`EngineHandle::register`], [`Call`], [`EngineHandle::shutdown_on_signals`] |
 //! | call | [`EngineHandle::peer`], [`Peer::call`], [`Operation`], [`CallError`] |
 //! | offer memory | [`EngineHandle::expose_read`], [`EngineHandle::expose_write`] |
+//! | use numbers, strided blocks or borrowed memory | [`Array`], [`Shape`], [`EngineHandle::scope`] |
 //! | move a peer's memory | [`Call::pull`], [`Call::push`], [`Call::pull_chunks`], [`Pool`] |
 //! | outlast a server's restart | [`EngineHandle::peer_from_file`], [`Peer::retrying`] |
 //! | use several servers | [`Group`], [`Broadcast`] |
@@ -72,9 +73,12 @@ mod trace;
 #[cfg(feature = "cuda")]
 pub use petasos_bulk::memory::CudaMemory;
 pub use petasos_bulk::memory::{
-    Device, DeviceMemory, FileRange, Readable, Segments, Word, Writable,
+    Array, Device, DeviceMemory, Elements, ElementsMut, FileRange, Foreign, Readable, Segments,
+    Shape, Word, Writable,
 };
-pub use petasos_bulk::{BulkConfig, Method, PoolBuf, RemoteAtomics, RemoteRead, RemoteWrite};
+pub use petasos_bulk::{
+    BulkConfig, Method, PoolBuf, RemoteAtomics, RemoteRead, RemoteReadWrite, RemoteWrite,
+};
 pub use petasos_na::{Addr, Error, ErrorKind, Result, ToAddr, parse_size};
 pub use petasos_providers::sim::{SimFabric, SimFaults};
 pub use petasos_providers::{
@@ -93,8 +97,8 @@ pub use crate::error::CallError;
 pub use crate::group::{Broadcast, Group, Reduced};
 pub use crate::limits::Limits;
 pub use crate::memory::{
-    Chunk, ExposedAtomics, ExposedRead, ExposedWrite, NextChunk, Pool, PullChunks, PushChunks,
-    RemoteWord, Transfer,
+    Chunk, ExposedAtomics, ExposedRead, ExposedReadWrite, ExposedWrite, NextChunk, Pool,
+    PullChunks, PushChunks, RemoteWord, Scope, Transfer,
 };
 pub use crate::operation::{Operation, Pending};
 pub use crate::rpc::Rpc;

@@ -12,7 +12,7 @@ use serde::ser::Serializer;
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-pub use self::typed::{RemoteAtomics, RemoteRead, RemoteWrite, Typed};
+pub use self::typed::{RemoteAtomics, RemoteRead, RemoteReadWrite, RemoteWrite, Typed};
 use crate::inline::{self, Task};
 use crate::key::{Key, Permission};
 use crate::memory::MemoryKind;
@@ -27,6 +27,7 @@ enum Purpose {
     Write = 2,
     Atomics32 = 3,
     Atomics64 = 4,
+    ReadWrite = 5,
 }
 
 /// What a peer needs to reach exposed memory, whatever for.
@@ -208,13 +209,16 @@ impl Handle {
         let Head { key, offset, len, .. } = *self.head();
         let whole =
             with_data.as_ref().and_then(Weak::upgrade).filter(|_| inline::may_carry(len.get()));
-        let permission = match purpose {
-            _ if whole.is_some() || !offered || len == 0 => return whole,
-            Purpose::Read => Permission::Read,
-            Purpose::Write => Permission::Write,
-            Purpose::Atomics32 | Purpose::Atomics64 => return None,
+        let note = |permission| {
+            Offers::note(Offer { key, offset: offset.get(), len: len.get(), permission })
         };
-        Offers::note(Offer { key, offset: offset.get(), len: len.get(), permission });
+        match purpose {
+            _ if whole.is_some() || !offered || len == 0 => return whole,
+            Purpose::Read => note(Permission::Read),
+            Purpose::Write => note(Permission::Write),
+            Purpose::ReadWrite => [Permission::Read, Permission::Write].into_iter().for_each(note),
+            Purpose::Atomics32 | Purpose::Atomics64 => {}
+        }
         None
     }
 

@@ -81,6 +81,24 @@ handle! {
     RemoteWrite, Purpose::Write
 }
 
+handle! {
+    /// A handle to memory that a peer has exposed for both reading and writing.
+    RemoteReadWrite, Purpose::ReadWrite
+}
+
+impl RemoteReadWrite {
+    /// The same memory, as the source of a pull. It has the same key, so a peer that is given this
+    /// and goes round Petasos can write too.
+    pub fn reader(&self) -> RemoteRead {
+        RemoteRead(self.0.clone())
+    }
+
+    /// The same memory, as the destination of a push. It has the same key, too.
+    pub fn writer(&self) -> RemoteWrite {
+        RemoteWrite(self.0.clone())
+    }
+}
+
 /// A handle to a peer's `ExposedAtomics`. Put it into a call's arguments or reply.
 #[derive(Clone, Debug)]
 pub struct RemoteAtomics<W>(Handle, PhantomData<fn() -> W>);

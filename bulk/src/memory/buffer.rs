@@ -1,20 +1,26 @@
 //! The types that can be one side of a transfer.
 
+use std::sync::Arc;
+
+use petasos_na::Result;
 use petasos_na::provider::Span;
 use smallvec::{SmallVec, smallvec};
 
+use super::strided::Strided;
 use super::{Backing, Device, DeviceMemory, FileRange, MemoryKind};
 
 /// Memory that can be exposed for reading, or pushed.
 ///
 /// That is anything that owns bytes, such as `Vec<u8>`, `Arc<[u8]>`, `&'static [u8]` or a
-/// [`PoolBuf`](crate::PoolBuf); [`Segments`] of those; a [`FileRange`]; or a [`Device`].
+/// [`PoolBuf`](crate::PoolBuf); [`Segments`] of those; an [`Array`](super::Array) of numbers; a
+/// [`FileRange`]; a [`Device`]; or [`Foreign`](super::Foreign) memory.
 pub trait Readable: Send + Sync + Sized + 'static + sealed::Readable {}
 
 /// Memory that can be exposed for writing, or pulled into.
 ///
 /// That is anything that owns bytes and can change them, such as `Vec<u8>` or a
-/// [`PoolBuf`](crate::PoolBuf); [`Segments`] of those; a [`FileRange`]; or a [`Device`].
+/// [`PoolBuf`](crate::PoolBuf); [`Segments`] of those; an [`Array`](super::Array) of numbers; a
+/// [`FileRange`]; a [`Device`]; or [`Foreign`](super::Foreign) memory.
 pub trait Writable: Send + Sized + 'static + sealed::Writable {}
 
 impl<B: Send + Sync + 'static + sealed::Readable> Readable for B {}
@@ -66,8 +72,11 @@ impl<B> IntoIterator for Segments<B> {
 /// Where a buffer's bytes are.
 #[expect(missing_debug_implementations, reason = "only the sealed traits name it")]
 pub enum Layout<B> {
-    /// Valid for as long as the borrow that they came from could have lasted.
-    Host(SmallVec<[Span; 1]>),
+    /// Valid for as long as the borrow that they came from could have lasted. The number is
+    /// the size of an element.
+    Host(SmallVec<[Span; 1]>, usize),
+    /// The same with a shape, unless that does not fit.
+    Strided(Result<Arc<Strided>>, usize),
     /// Only types that are `Sync` have this layout.
     Staged { kind: MemoryKind, len: u64, backing: fn(&B) -> &dyn Backing },
 }
@@ -89,13 +98,13 @@ pub(crate) mod sealed {
 
 impl<B: AsRef<[u8]>> sealed::Readable for B {
     fn layout(&self) -> Layout<Self> {
-        Layout::Host(smallvec![Span::of(self.as_ref())])
+        Layout::Host(smallvec![Span::of(self.as_ref())], 1)
     }
 }
 
 impl<B: AsMut<[u8]>> sealed::Writable for B {
     fn layout_mut(&mut self) -> Layout<Self> {
-        Layout::Host(smallvec![Span::of_mut(self.as_mut())])
+        Layout::Host(smallvec![Span::of_mut(self.as_mut())], 1)
     }
 
     #[inline]
@@ -106,13 +115,13 @@ impl<B: AsMut<[u8]>> sealed::Writable for B {
 
 impl<B: AsRef<[u8]>> sealed::Readable for Segments<B> {
     fn layout(&self) -> Layout<Self> {
-        Layout::Host(self.0.iter().map(|buffer| Span::of(buffer.as_ref())).collect())
+        Layout::Host(self.0.iter().map(|buffer| Span::of(buffer.as_ref())).collect(), 1)
     }
 }
 
 impl<B: AsMut<[u8]>> sealed::Writable for Segments<B> {
     fn layout_mut(&mut self) -> Layout<Self> {
-        Layout::Host(self.0.iter_mut().map(|buffer| Span::of_mut(buffer.as_mut())).collect())
+        Layout::Host(self.0.iter_mut().map(|buffer| Span::of_mut(buffer.as_mut())).collect(), 1)
     }
 }
 

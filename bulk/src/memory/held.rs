@@ -83,12 +83,12 @@ unsafe fn view<B: Send + 'static>(
     writable: bool,
 ) -> Box<Memory> {
     match layout {
-        // SAFETY: the caller's promise.
-        Layout::Host(spans) => unsafe { Memory::host(&spans, writable, cell) },
         Layout::Staged { kind, len, backing } => {
             let storage = Storage::Staged(Arc::new(Staged(cell.clone(), backing)), kind);
             Memory::new(storage, len, writable, Some(cell))
         }
+        // SAFETY: the caller's promise.
+        layout => unsafe { Memory::host(layout, writable, cell) },
     }
 }
 

@@ -1,11 +1,15 @@
 //! Memory that transfers touch: segments of the heap, storage that must be staged, and words.
 
+mod array;
 mod buffer;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod foreign;
 mod held;
 mod scope;
+mod shape;
 mod storage;
+mod strided;
 mod words;
 
 use std::any::Any;
@@ -13,14 +17,20 @@ use std::sync::Arc;
 use std::{fmt, io};
 
 use petasos_na::provider::Span;
+use petasos_na::{Error, ErrorKind, Result};
 use smallvec::SmallVec;
 
+pub use self::array::{Array, Elements, ElementsMut};
+use self::buffer::Layout;
 pub use self::buffer::{Readable, Segments, Writable, fill};
 #[cfg(feature = "cuda")]
 pub use self::cuda::CudaMemory;
+pub use self::foreign::Foreign;
 pub use self::held::{Frozen, for_reading, for_writing, take_back};
-pub use self::scope::{Borrowed, scope};
+pub use self::scope::{Loans, scope};
+pub use self::shape::Shape;
 pub use self::storage::{Device, DeviceMemory, FileRange};
+use self::strided::Strided;
 pub use self::words::{AtomicOp, Word, Words};
 
 /// Heap and pool memory are both `Host`: only the provider tells them apart.
@@ -55,6 +65,8 @@ type Owner = Arc<dyn Any + Send + Sync>;
 pub struct Memory {
     storage: Storage,
     len: u64,
+    /// The size of what it is an array of.
+    element: u64,
     writable: bool,
     /// What keeps the bytes alive; or, if they are borrowed, what keeps their scope from ending.
     owner: Option<Owner>,
@@ -67,30 +79,73 @@ pub struct Memory {
 enum Storage {
     /// Each segment with its offset in the whole. None is empty.
     Host(SmallVec<[(u64, Span); 1]>),
+    Strided(Arc<Strided>),
+    /// It has no bytes, and any use of it fails in this way.
+    Flawed(Error),
     Staged(Arc<dyn Backing>, MemoryKind),
     Words(Words),
 }
 
 impl Memory {
-    /// The concatenation of `spans`.
+    /// The host memory of `layout`.
     ///
     /// # Safety
     ///
-    /// While `owner` is shared, the spans stay valid and nothing else writes them. If `writable`,
+    /// While `owner` is shared, those bytes stay valid and nothing else writes them. If `writable`,
     /// they are valid for writing and nothing else reads them either.
     #[inline]
-    unsafe fn host(spans: &[Span], writable: bool, owner: Owner) -> Box<Self> {
-        let (mut segments, mut len) = (SmallVec::new(), 0);
-        for span in spans.iter().filter(|span| !span.is_empty()) {
-            segments.push((len, *span));
-            len += span.len() as u64;
-        }
-        Self::new(Storage::Host(segments), len, writable, Some(owner))
+    unsafe fn host<B>(layout: Layout<B>, writable: bool, owner: Owner) -> Box<Self> {
+        let (storage, len, element) = match layout {
+            Layout::Host(spans, element) => {
+                let (mut segments, mut len) = (SmallVec::new(), 0);
+                for span in spans.iter().filter(|span| !span.is_empty()) {
+                    segments.push((len, *span));
+                    len += span.len() as u64;
+                }
+                (Storage::Host(segments), len, element)
+            }
+            Layout::Strided(strided, element) => {
+                match strided
+                    .and_then(|it| if writable { it.check_writable().map(|()| it) } else { Ok(it) })
+                {
+                    Ok(strided) => {
+                        (Storage::Strided(strided.clone()), strided.len() as u64, element)
+                    }
+                    Err(flaw) => (Storage::Flawed(flaw), 0, element),
+                }
+            }
+            Layout::Staged { .. } => unreachable!("staged storage is not host memory"),
+        };
+        let mut memory = Self::new(storage, len, writable, Some(owner));
+        memory.element = element as u64;
+        memory
     }
 
     #[inline]
     fn new(storage: Storage, len: u64, writable: bool, owner: Option<Owner>) -> Box<Self> {
-        Box::new(Self { storage, len, writable, owner, borrowed: false, is_parcel: false })
+        let (element, borrowed, is_parcel) = (1, false, false);
+        Box::new(Self { storage, len, element, writable, owner, borrowed, is_parcel })
+    }
+
+    /// An error if it was given a shape that it cannot have.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        if let Storage::Flawed(flaw) = &self.storage { Err(flaw.clone()) } else { Ok(()) }
+    }
+
+    /// An error if a transfer of `len` bytes from the offset `at` would split an element, or if it
+    /// should fill a shape and does not.
+    #[inline]
+    pub(crate) fn check_transfer(&self, at: u64, len: u64, fills: bool) -> Result<()> {
+        let (element, size) = (self.element, self.len);
+        let text = match &self.storage {
+            Storage::Strided(it) if fills && len != size => {
+                format!("the handle has {len} bytes, but {} has {size}", it.shape)
+            }
+            _ if element <= 1 || at % element == 0 && len % element == 0 => return Ok(()),
+            _ => format!("{len} bytes at offset {at} are not whole elements of {element} bytes"),
+        };
+        Err(Error::new(ErrorKind::InvalidInput, text))
     }
 
     /// Words that only atomics can reach.
@@ -121,6 +176,10 @@ impl Memory {
 
     /// Copies `bytes` to `offset` of writable host memory. What does not fit is left out.
     pub(crate) fn write(&mut self, mut offset: u64, mut bytes: &[u8]) {
+        if let (Storage::Strided(strided), true) = (&self.storage, self.writable) {
+            // SAFETY: the promise made to `host` for writable memory holds while `self` is borrowed.
+            return unsafe { strided.copy::<false>(offset as usize, Span::of(bytes)) };
+        }
         while let Some(target) = self.run_mut(offset, bytes.len()).filter(|run| !run.is_empty()) {
             let (now, later) = bytes.split_at(target.len());
             petasos_na::copy::fill(target, now);
@@ -128,10 +187,26 @@ impl Memory {
         }
     }
 
+    /// Fills `into` from `offset` of host memory, as far as that reaches.
+    pub(crate) fn read(&self, offset: u64, mut into: &mut [u8]) {
+        if let Storage::Strided(strided) = &self.storage {
+            // SAFETY: the promise made to `host` holds while `self` is borrowed.
+            return unsafe { strided.copy::<true>(offset as usize, Span::of_mut(into)) };
+        }
+        for run in self.runs(offset, into.len()) {
+            into.split_off_mut(..run.len()).into_iter().for_each(|it| it.copy_from_slice(run));
+        }
+    }
+
     /// A copy of the bytes, if they are in host memory.
     pub(crate) fn copy(&self) -> Option<Vec<u8>> {
-        let runs: SmallVec<[_; 1]> = self.runs(0, self.len as usize).collect();
-        (!runs.is_empty()).then(|| runs.concat())
+        let first = self.run(0, usize::MAX)?;
+        if first.len() as u64 == self.len {
+            return Some(first.to_vec());
+        }
+        let mut bytes = vec![0; self.len as usize];
+        self.read(0, &mut bytes);
+        Some(bytes)
     }
 
     /// A second view of exposed memory, for another core.
@@ -151,12 +226,25 @@ impl Memory {
 
     /// The host memory that it takes up. Staged storage takes none, and may be of any length.
     pub(crate) fn host_len(&self) -> u64 {
-        if self.backing().is_some() { 0 } else { self.len }
+        match &self.storage {
+            Storage::Staged(..) => 0,
+            Storage::Strided(strided) => strided.footprint() as u64,
+            _ => self.len,
+        }
     }
 
     /// How many pieces of host memory it has.
     pub(crate) fn segments(&self) -> usize {
-        if let Storage::Host(segments) = &self.storage { segments.len() } else { 0 }
+        match &self.storage {
+            Storage::Host(segments) => segments.len(),
+            Storage::Strided(strided) => strided.len() / strided.run_len(),
+            _ => 0,
+        }
+    }
+
+    /// Whether it has a shape of several runs, each shorter than `len`.
+    pub(crate) fn has_runs_under(&self, len: usize) -> bool {
+        matches!(&self.storage, Storage::Strided(it) if it.run_len() < len.min(it.len()))
     }
 
     pub(crate) fn is_writable(&self) -> bool {
@@ -177,10 +265,15 @@ impl Memory {
 
     /// The segment that holds `offset`, and its part from there on, of at most `limit` bytes.
     pub(crate) fn locate(&self, offset: u64, limit: usize) -> Option<(Span, Span)> {
-        let Storage::Host(segments) = &self.storage else { return None };
-        let index = segments.partition_point(|(start, _)| *start <= offset).checked_sub(1)?;
-        let (start, segment) = segments[index];
-        let skip = usize::try_from(offset - start).ok().filter(|skip| *skip < segment.len())?;
+        let (segment, skip) = match &self.storage {
+            Storage::Host(segments) => {
+                let index = segments.partition_point(|it| it.0 <= offset).checked_sub(1)?;
+                let (start, segment) = segments[index];
+                (segment, usize::try_from(offset - start).ok().filter(|it| *it < segment.len())?)
+            }
+            Storage::Strided(strided) => strided.locate(usize::try_from(offset).ok()?)?,
+            _ => return None,
+        };
         Some((segment, segment.part(skip, limit.min(segment.len() - skip))?))
     }
 

@@ -87,6 +87,17 @@ impl Borrower {
         })
     }
 
+    /// How far it likely is from `offset` to the end of a run, in memory that had more runs than a
+    /// request has grants. If the last two were equally long, so are the rest of a shape's.
+    pub fn guess_run(&self, key: Key, offset: u64) -> Option<u64> {
+        let all = self.held.iter().rev().map(|held| &held.advance);
+        let mut ours = all.filter(|it| it.key.region == key.region);
+        let (last, before) = (ours.next()?, ours.next()?);
+        let (start, len) = (last.offset.get(), last.len.get());
+        let regular = before.len == len && before.offset.get().checked_add(len) == Some(start);
+        regular.then_some(len - offset.checked_sub(start)?.checked_rem(len)?)
+    }
+
     /// Keeps a grant for a fragment, until [`end_use`](Self::end_use).
     pub fn begin_use(&mut self, number: u16) {
         self.get(number).into_iter().for_each(|held| held.users += 1);

@@ -76,7 +76,8 @@ impl Cutter {
     }
 
     /// The next fragment, if there is one. With `lists`, short extents share a fragment, so that
-    /// their number costs no round trips. It fails if an impossible method is forced.
+    /// their number costs no round trips. It fails if an impossible method is forced. A one-sided
+    /// fragment ends where `remote_run` says that the owner's memory may break off.
     pub fn cut(
         &mut self,
         extents: &[Extent],
@@ -84,12 +85,14 @@ impl Cutter {
         memory: &Memory,
         direct: Result<Direct, &'static str>,
         lists: bool,
+        remote_run: impl FnOnce(u64) -> Option<u64>,
     ) -> Result<Option<Cut>> {
         let way = self.way.map_or_else(|| facts.way(direct), Ok)?;
         self.way = Some(way);
         let Some(whole) = extents.get(self.extent) else { return Ok(None) };
         let (local, left) = (whole.local + self.done, whole.len - self.done);
-        let limit = usize::try_from(left).unwrap_or(usize::MAX);
+        let run = if way == Way::Messages { None } else { remote_run(whole.remote + self.done) };
+        let limit = usize::try_from(left.min(run.unwrap_or(left))).unwrap_or(usize::MAX);
         let (way, len) = if let (Way::Ask(threshold) | Way::Offer(threshold), Ok(direct)) =
             (way, direct)
             && let Some((_, run)) = memory.locate(local, limit.min(MAX_DIRECT.min(direct.max_len)))

@@ -4,6 +4,7 @@
 //! calls. So memory that is reclaimed is never touched by messages that were already under way.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::task::Poll;
 
 use petasos_na::frame::{Head, violation};
@@ -19,6 +20,11 @@ use super::regions::{Pin, RegionId, revoked};
 use super::resources::Resources;
 use super::staging::{Ranges, StagingJob, parts};
 use crate::memory::Memory;
+
+/// Runs of memory that are shorter than this are packed before they are sent.
+const SHORT_RUN: usize = 32 << 10;
+/// How much is packed at a time. It stays in the cache, and the peer takes it while the next is packed.
+const PACKED: usize = 128 << 10;
 
 /// A link's output. Some of the fragments in it may have ended meanwhile.
 #[derive(Debug, Default)]
@@ -106,6 +112,8 @@ pub(super) struct Fragment {
     ranges: Ranges,
     checksum: bool,
     stage: Option<Vec<u8>>,
+    /// The part of it that is packed and is being sent, if its memory is in short runs.
+    packed: Option<(Vec<u8>, Range<usize>)>,
     /// Why it must stop, if it was told so at a step that cannot be interrupted.
     failure: Option<Error>,
     /// Where it lies at the owner, while it uses an advance grant and the owner knows nothing of it.
@@ -137,6 +145,7 @@ impl Fragment {
             ranges,
             checksum,
             stage: None,
+            packed: None,
             failure: None,
             unannounced: None,
             dead_key: false,
@@ -213,15 +222,10 @@ impl Fragment {
                 self.step = Step::Staging;
                 return;
             }
-            for (offset, mut part) in parts(&self.ranges, stage) {
-                if self.direction == Direction::Pull {
-                    memory.write(offset, part);
-                    continue;
-                }
-                for run in memory.runs(offset, part.len()) {
-                    part.split_off_mut(..run.len())
-                        .into_iter()
-                        .for_each(|it| it.copy_from_slice(run));
+            for (offset, part) in parts(&self.ranges, stage) {
+                match self.direction {
+                    Direction::Pull => memory.write(offset, part),
+                    Direction::Push => memory.read(offset, part),
                 }
             }
         }
@@ -246,18 +250,35 @@ impl Fragment {
     pub fn send(
         &mut self,
         at: usize,
-        resources: &Resources,
+        resources: &mut Resources,
         send: impl FnOnce(&[u8], &[u8]) -> Option<usize>,
     ) -> Result<Option<usize>> {
-        let run = match &self.stage {
-            Some(stage) => stage.get(at..self.len),
-            None => self
-                .memory(resources)
-                .and_then(|it| it.run(self.offset() + at as u64, self.len - at)),
+        let Resources { regions, staging, .. } = resources;
+        let (offset, left) = (self.offset() + at as u64, self.len - at);
+        let run = match (&self.stage, &mut self.packed) {
+            (Some(stage), _) => stage.get(at..self.len),
+            (_, Some((bytes, part))) => bytes.get(at - part.start..part.len()),
+            (None, packed) => {
+                let memory = regions.memory(self.pin.as_ref().ok_or_else(revoked)?);
+                match memory.run(offset, left) {
+                    Some(run) if run.len() < left.min(SHORT_RUN) => {
+                        let len = left.min(PACKED);
+                        let bytes = staging.take(len, self.id.side)?;
+                        let bytes = &mut packed.insert((bytes, at..at + len)).0[..len];
+                        memory.read(offset, bytes);
+                        Some(&*bytes)
+                    }
+                    run => run,
+                }
+            }
         };
         let head = Head::new(frames::DATA, self.id.side as u8, self.id.slot, at as u32);
-        let sent = send(head.as_bytes(), run.ok_or_else(revoked)?);
-        Ok(sent.inspect(|sent| self.step = Step::Sending(at + sent)))
+        let Some(sent) = send(head.as_bytes(), run.ok_or_else(revoked)?) else { return Ok(None) };
+        self.step = Step::Sending(at + sent);
+        if let Some((bytes, _)) = self.packed.take_if(|(_, part)| part.end == at + sent) {
+            staging.give_back(bytes, self.id.side);
+        }
+        Ok(Some(sent))
     }
 
     /// Where in it `len` bytes of data belong. Data for a fragment that was given up is still on its
@@ -442,10 +463,8 @@ impl Fragment {
             let turn = cx.queues.sending.iter().position(|it| *it == (self.id.side, self.id.slot));
             turn.and_then(|turn| cx.queues.sending.remove(turn));
         }
-        self.stage
-            .take()
-            .into_iter()
-            .for_each(|it| cx.resources.staging.give_back(it, self.id.side));
+        let buffers = self.stage.take().into_iter().chain(self.packed.take().map(|it| it.0));
+        buffers.for_each(|it| cx.resources.staging.give_back(it, self.id.side));
         self.pin.take().into_iter().for_each(|pin| cx.resources.regions.unpin(pin));
     }
 

@@ -193,7 +193,7 @@ impl Regions {
         if !key.comes_from(whole) {
             return Err(revoked());
         }
-        if wanted != permission {
+        if !permission.allows(wanted) {
             let text = format!("the memory is exposed for {permission:?}, not for {wanted:?}");
             return Err(Error::new(ErrorKind::PermissionDenied, text.to_lowercase()));
         }

@@ -169,7 +169,10 @@ impl Requester {
                 let cut = match ahead
                     .and_then(|it| cutter.cut_borrowed(extents, facts, memory, it, find))
                 {
-                    None => cutter.cut(extents, facts, memory, direct, cx.path.lists)?,
+                    None => {
+                        let run = |offset| self.borrower.guess_run(key, offset);
+                        cutter.cut(extents, facts, memory, direct, cx.path.lists, run)?
+                    }
                     cut => cut,
                 };
                 borrowed = cut.as_ref().and_then(|cut| Some(cut.borrowed?.number));

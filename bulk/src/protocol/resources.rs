@@ -16,6 +16,9 @@ use crate::ids::{LinkId, OperationId};
 use crate::key::{Key, Permission};
 use crate::memory::Memory;
 
+/// Shorter runs of a shape are packed, even where the transport has no threshold of its own.
+const SHORTEST_DIRECT_RUN: usize = 1024;
+
 /// What transfers have done, and what they hold now. `petasos::Counters` explains each.
 #[derive(Clone, Copy, Debug, Default)]
 #[expect(missing_docs)]
@@ -193,6 +196,8 @@ impl Resources {
             )
         } else if direct.fence == Fence::None && memory.is_borrowed() {
             Err("this transport could not be made to let go of borrowed memory")
+        } else if memory.has_runs_under(direct.threshold.max(SHORTEST_DIRECT_RUN)) {
+            Err("the runs of this shape are so short that they are packed")
         } else {
             Ok(direct)
         }

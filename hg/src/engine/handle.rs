@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use petasos_bulk::memory::{Borrowed, Readable, Word, Writable};
+use petasos_bulk::memory::{Readable, Word, Writable};
 use petasos_bulk::{RemoteRead, RemoteWrite};
 use petasos_na::{Addr, Error, ErrorKind, Result, ToAddr};
 use serde::Serialize;
@@ -20,7 +20,7 @@ use super::registry::{Entry, Handler, Registry};
 use super::{
     Call, HandlerTask, Peer, PeerEvent, Responder, Source, Stats, handlers, insight, signals,
 };
-use crate::memory::{ExposedAtomics, ExposedRead, ExposedWrite, Pool, with_exposed};
+use crate::memory::{ExposedAtomics, ExposedRead, ExposedReadWrite, ExposedWrite, Pool, Scope};
 use crate::operation::{Operation, Work, nothing};
 use crate::reactor::{Anchor, wait};
 use crate::rpc::Rpc;
@@ -313,6 +313,11 @@ impl EngineHandle {
         ExposedWrite::new(self.0.anchors.local(), buffer)
     }
 
+    /// Lets whoever gets a handle pull from `buffer` and push into it, until it is reclaimed or dropped.
+    pub fn expose_read_write<B: Writable>(&self, buffer: B) -> Result<ExposedReadWrite<B>> {
+        ExposedReadWrite::new(self.0.anchors.local(), buffer)
+    }
+
     /// Lets whoever gets a handle apply atomics to words with these initial values.
     pub fn expose_atomics<W: Word>(
         &self,
@@ -321,12 +326,20 @@ impl EngineHandle {
         ExposedAtomics::new(self.0.anchors.local(), initial)
     }
 
+    /// Runs `body` with a [`Scope`], by which it can expose any number of borrowed buffers.
+    ///
+    /// However `body` ends, a panic included, this blocks until no peer can touch them. So it cannot
+    /// be used in an async handler.
+    pub fn scope<'env, R>(&self, body: impl FnOnce(&Scope<'env>) -> Result<R>) -> Result<R> {
+        Scope::run(self.0.anchors.local(), body)
+    }
+
     /// Exposes borrowed bytes for reading while `body` runs.
     ///
     /// However `body` ends, a panic included, this blocks until no peer can touch the bytes. So it
     /// cannot be used in an async handler.
     pub fn with_exposed<R>(&self, bytes: &[u8], body: impl FnOnce(RemoteRead) -> R) -> Result<R> {
-        with_exposed(self.0.anchors.local(), Borrowed::Shared(bytes), body)
+        self.scope(|scope| scope.expose_read(bytes).map(body))
     }
 
     /// Exposes borrowed bytes for writing while `body` runs, as [`with_exposed`](Self::with_exposed)
@@ -336,7 +349,7 @@ impl EngineHandle {
         bytes: &mut [u8],
         body: impl FnOnce(RemoteWrite) -> R,
     ) -> Result<R> {
-        with_exposed(self.0.anchors.local(), Borrowed::Exclusive(bytes), body)
+        self.scope(|scope| scope.expose_write(bytes).map(body))
     }
 }
 

@@ -4,16 +4,17 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Deref;
 use std::sync::Arc;
-use std::time::Duration;
 
-use petasos_bulk::memory::{self, Borrowed, Frozen, Memory, Readable, Writable};
+use petasos_bulk::memory::{self, Frozen, Memory, Readable, Writable};
 use petasos_bulk::protocol::Permission;
-use petasos_bulk::{BulkConfig, Handle, Method, RemoteRead, RemoteWrite, Typed, inline_copy};
+use petasos_bulk::{
+    BulkConfig, Handle, Method, RemoteRead, RemoteReadWrite, RemoteWrite, Typed, inline_copy,
+};
 use petasos_na::{Error, Result};
 
-use crate::operation::{Exposure, Finish, Operation, Work, failure, nothing};
+use crate::operation::{Exposure, Finish, Operation, Work, failure};
 use crate::reactor::state::Outcome;
-use crate::reactor::{Anchor, Reactor, wait};
+use crate::reactor::{Anchor, Reactor};
 
 /// An exposure and its handle, whatever owns the bytes.
 pub(super) struct Exposed {
@@ -25,6 +26,7 @@ pub(super) struct Exposed {
 
 impl Exposed {
     pub fn new(anchor: &Arc<Anchor>, memory: Box<Memory>, permission: Permission) -> Result<Self> {
+        memory.check().map_err(|error| error.context("cannot expose the memory"))?;
         let (settings, kind) = (&anchor.settings, memory.kind());
         let BulkConfig { pull_method, push_method, inline_limit, .. } = settings.config.bulk;
         let data = inline_copy(&memory, inline_limit);
@@ -32,8 +34,13 @@ impl Exposed {
         let mut handle =
             Handle::new(settings.incarnation, &settings.addr_text, key, kind, permission);
         // An engine that is told to keep to messages lends only when it is asked to.
-        let method = if permission == Permission::Read { pull_method } else { push_method };
-        let _copy = handle.accompany(method != Some(Method::Messages), data.as_deref());
+        let [pulls, pushes] = [pull_method, push_method].map(|it| it != Some(Method::Messages));
+        let offered = match permission {
+            Permission::Read => pulls,
+            Permission::ReadWrite => pulls && pushes,
+            Permission::Write | Permission::Atomic => pushes,
+        };
+        let _copy = handle.accompany(offered, data.as_deref());
         Ok(Self { exposure: Exposure { anchor: anchor.clone(), region }, handle, _copy })
     }
 
@@ -48,37 +55,6 @@ pub(super) fn take_back<B: Send + 'static>(outcome: Outcome, _: &Reactor) -> Res
         Outcome::Memory(memory) => memory::take_back(memory),
         other => Err(failure(other)),
     }
-}
-
-/// Exposes borrowed bytes while `body` runs. However that ends, they are reclaimed.
-pub(crate) fn with_exposed<H: Typed, R>(
-    anchor: &Arc<Anchor>,
-    bytes: Borrowed<'_>,
-    body: impl FnOnce(H) -> R,
-) -> Result<R> {
-    /// Reclaims when it is dropped, which only unwinding does.
-    struct Scope(Option<Exposed>);
-    impl Scope {
-        /// Borrowed memory is only lent where the engine can force the grant to end, so this ends.
-        fn end(&mut self) -> Result<()> {
-            self.0.take().map_or(Ok(()), |it| it.reclaim(nothing).timeout(Duration::MAX).wait())
-        }
-    }
-    impl Drop for Scope {
-        fn drop(&mut self) {
-            let _ = self.end();
-        }
-    }
-
-    wait::check_may_block()?;
-    let permission =
-        if let Borrowed::Shared(_) = bytes { Permission::Read } else { Permission::Write };
-    memory::scope(bytes, |memory| {
-        let exposed = Exposed::new(anchor, memory, permission)?;
-        let (handle, mut scope) = (H::from_handle(exposed.handle.clone()), Scope(Some(exposed)));
-        let result = body(handle);
-        scope.end().map(|()| result)
-    })
 }
 
 /// A buffer that peers may pull from. It is frozen: it can be read through `Deref`, but not changed.
@@ -98,6 +74,12 @@ pub struct ExposedWrite<B> {
     exposed: Exposed,
     buffer: PhantomData<fn(B) -> B>,
 }
+
+/// A buffer that peers may pull from and push into. It cannot be looked at until it is reclaimed.
+///
+/// Dropping it shuts peers out, and frees the buffer once nothing can touch it.
+#[must_use = "dropping it ends the exposure"]
+pub struct ExposedReadWrite<B>(ExposedWrite<B>);
 
 impl<B: Readable> ExposedRead<B> {
     pub(crate) fn new(anchor: &Arc<Anchor>, buffer: B) -> Result<Self> {
@@ -139,6 +121,23 @@ impl<B: Writable> ExposedWrite<B> {
     }
 }
 
+impl<B: Writable> ExposedReadWrite<B> {
+    pub(crate) fn new(anchor: &Arc<Anchor>, buffer: B) -> Result<Self> {
+        let exposed = Exposed::new(anchor, memory::for_writing(buffer), Permission::ReadWrite)?;
+        Ok(Self(ExposedWrite { exposed, buffer: PhantomData }))
+    }
+
+    /// A handle to all of it.
+    pub fn handle(&self) -> RemoteReadWrite {
+        RemoteReadWrite::from_handle(self.0.exposed.handle.clone())
+    }
+
+    /// As [`ExposedRead::reclaim`] for pulls, and [`ExposedWrite::reclaim`] for pushes.
+    pub fn reclaim(self) -> Operation<B> {
+        self.0.reclaim()
+    }
+}
+
 impl<B: Readable> Deref for ExposedRead<B> {
     type Target = B;
 
@@ -150,6 +149,12 @@ impl<B: Readable> Deref for ExposedRead<B> {
 impl<B> fmt::Debug for ExposedRead<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("ExposedRead").field(&self.exposed.handle).finish()
+    }
+}
+
+impl<B> fmt::Debug for ExposedReadWrite<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ExposedReadWrite").field(&self.0.exposed.handle).finish()
     }
 }
 

@@ -7,12 +7,13 @@ mod chunks;
 mod expose;
 mod pool;
 mod route;
+mod scope;
 mod transfer;
 
 pub use self::atomics::{ExposedAtomics, RemoteWord};
 pub use self::chunks::{Chunk, NextChunk, PullChunks, PushChunks};
-pub(crate) use self::expose::with_exposed;
-pub use self::expose::{ExposedRead, ExposedWrite};
+pub use self::expose::{ExposedRead, ExposedReadWrite, ExposedWrite};
 pub use self::pool::Pool;
 pub(crate) use self::route::Route;
+pub use self::scope::Scope;
 pub use self::transfer::Transfer;

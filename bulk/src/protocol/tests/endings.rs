@@ -8,7 +8,7 @@ use petasos_na::ErrorKind;
 use petasos_na::provider::{Direction, Fence};
 
 use super::pair::{Case, FENCES, Kind, LEN, Node, Outcome, PULL, Pair, pattern};
-use crate::memory::{AtomicOp, Borrowed, Memory, Words, for_reading, scope};
+use crate::memory::{AtomicOp, Memory, Words, for_reading, scope};
 use crate::protocol::{Permission, RegionId, frames};
 use crate::{Access, OperationId, Selection};
 
@@ -138,7 +138,9 @@ fn stranded_memory_outlives_the_resources_even_if_it_is_never_reclaimed() {
 
 #[test]
 fn borrowed_memory_is_never_lent_with_no_fence() {
-    scope(Borrowed::Shared(&pattern(LEN)), |memory| {
+    let bytes = pattern(LEN);
+    scope(|loans| {
+        let memory = loans.for_reading((&bytes).into());
         let mut pair = Pair::new(Some(Fence::None));
         let (region, handle) = pair.owner.expose(memory, Permission::Read);
         let local = Kind::Heap.target(LEN);
@@ -152,7 +154,9 @@ fn borrowed_memory_is_never_lent_with_no_fence() {
 fn reader_of_borrowed_memory_is_overdue_only_once_that_is_wanted_back() {
     let second = Duration::from_secs(1);
     let tick = |side: &mut Node| side.transfers.tick(second, &side.resources);
-    scope(Borrowed::Shared(&pattern(LEN)), |memory| {
+    let bytes = pattern(LEN);
+    scope(|loans| {
+        let memory = loans.for_reading((&bytes).into());
         let mut pair = Pair::new(Some(Fence::Close));
         let (region, handle) = pair.owner.expose(memory, Permission::Read);
         pair.requester.copy(
