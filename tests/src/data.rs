@@ -55,3 +55,40 @@ pub fn assert_same(got: &[u8], expected: &[u8], what: impl std::fmt::Debug) {
         panic!("{what:?}: {} bytes for {}, differing at {first:?}", got.len(), expected.len());
     }
 }
+
+/// A [`Shape`](petasos::Shape), with the indices that it should pick worked out the slow way.
+#[derive(Debug)]
+pub struct View(usize, Vec<(usize, isize)>);
+
+impl View {
+    /// The length of the arrays that views are of.
+    pub const ROOM: usize = 160_000;
+
+    /// As `Shape::strided`.
+    pub fn new(start: usize, axes: &[(usize, isize)]) -> Self {
+        Self(start, axes.to_vec())
+    }
+
+    /// The shape.
+    pub fn shape(&self) -> petasos::Shape {
+        petasos::Shape::strided(self.0, self.1.iter().copied())
+    }
+
+    /// The indices, in order.
+    pub fn indices(&self) -> Vec<usize> {
+        self.1.iter().fold(vec![self.0], |starts, &(count, stride)| {
+            let along =
+                |it: usize| (0..count as isize).map(move |n| it.wrapping_add_signed(n * stride));
+            starts.into_iter().flat_map(along).collect()
+        })
+    }
+
+    /// What an array of zeros holds once this view of `1, 2, 3, ..` is copied to `other` of it.
+    pub fn copied_to(&self, other: &Self) -> Vec<u32> {
+        let mut array = vec![0; Self::ROOM];
+        for (from, to) in self.indices().into_iter().zip(other.indices()) {
+            array[to] = from as u32 + 1;
+        }
+        array
+    }
+}

@@ -33,6 +33,7 @@ pages! {
     groups "docs/groups.md"
     guide "docs/guide.md"
     insight "docs/insight.md"
+    memory "docs/memory.md"
     restarts "docs/restarts.md"
     simulation "docs/simulation.md"
     slow_work "docs/slow-work.md"

@@ -26,6 +26,46 @@ use crate::reactor::{Anchor, wait};
 /// assert_eq!(halo, [1.5, 2.5]);
 /// # Ok::<(), petasos::Error>(())
 /// ```
+///
+/// What it lends must outlive it:
+///
+/// ```compile_fail,E0597
+/// petasos::Engine::new()?.scope(|scope| {
+///     let inner = vec![0.0; 2];
+///     scope.expose_read(&inner)
+/// })?;
+/// # Ok::<(), petasos::Error>(())
+/// ```
+///
+/// It stays borrowed to the end, whatever becomes of its handle:
+///
+/// ```compile_fail,E0506
+/// let mut halo = [0.0; 2];
+/// petasos::Engine::new()?.scope(|scope| {
+///     std::mem::forget(scope.expose_read(&halo)?);
+///     Ok(halo[0] = 1.0)
+/// })?;
+/// # Ok::<(), petasos::Error>(())
+/// ```
+///
+/// What peers may write cannot be read:
+///
+/// ```compile_fail,E0503
+/// let mut halo = [0.0; 2];
+/// petasos::Engine::new()?.scope(|scope| {
+///     std::mem::forget(scope.expose_read_write(&mut halo)?);
+///     Ok(halo[0])
+/// })?;
+/// # Ok::<(), petasos::Error>(())
+/// ```
+///
+/// And the scope itself cannot be kept:
+///
+/// ```compile_fail
+/// let engine = petasos::Engine::new()?;
+/// let kept = engine.scope(|scope| Ok(scope))?;
+/// # Ok::<(), petasos::Error>(())
+/// ```
 pub struct Scope<'env> {
     anchor: Arc<Anchor>,
     loans: Loans<'env>,

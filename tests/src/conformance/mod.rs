@@ -4,6 +4,7 @@
 #![expect(missing_docs, reason = "a case's name says what it shows")]
 
 pub mod absence;
+pub mod arrays;
 pub mod atomics;
 pub mod calls;
 pub mod deadlines;
@@ -107,6 +108,15 @@ macro_rules! conformance {
 macro_rules! conformance_in {
     ($(#[$attribute:meta])* $name:ident, $rig:expr) => {
         $crate::conformance_in! { @cases [$(#[$attribute])*] $name, $rig;
+            arrays {
+                records_move_in_place_and_shared_ones_stay_readable
+                shapes_on_either_side_agree_with_their_indices
+                parts_of_a_shape_and_a_shape_of_a_plain_handle_are_exact
+                wrong_shapes_and_sizes_are_errors_that_name_both
+                scope_lends_several_pieces_and_outlasts_forgetting_and_a_panic
+                foreign_memory_is_released_once_however_its_use_ends
+                read_write_handle_is_read_modified_and_written_in_one_call
+            }
             atomics {
                 atomics_of_both_sizes_yield_the_old_value
                 remote_and_local_additions_are_all_counted_once

@@ -1,6 +1,7 @@
 //! The engine on a simulated network: single faults, and seeded runs that mix them all.
 
 mod advances;
+mod arrays;
 mod crowd;
 mod daemon;
 mod deadlocks;
