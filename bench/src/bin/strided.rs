@@ -9,7 +9,7 @@ use petasos::{Array, Engine, Peer, RemoteRead, RemoteWrite, Rpc, Shape};
 use petasos_bench::Result;
 use petasos_bench::process::{Server, pinned};
 use petasos_bench::service::until_input_closes;
-use petasos_bench::summary::{Misses, Samples, heading, rounded, size};
+use petasos_bench::summary::{Misses, Samples, heading, size};
 
 const SAVE: Rpc<RemoteRead, ()> = Rpc::new("bench.save");
 const LOAD: Rpc<RemoteWrite, ()> = Rpc::new("bench.load");
@@ -66,8 +66,7 @@ fn table(addr: &str) -> Result<ExitCode> {
         for times in sizes {
             let (block, rounds) = times(&engine, &server, saves)?;
             let column = |of: fn(&[f64; 2]) -> f64| rounds.iter().map(of).collect::<Samples>();
-            let [hand, shape] =
-                [column(|it| it[0]), column(|it| it[1])].map(|it| rounded(it.median()));
+            let [hand, shape] = [column(|it| it[0]), column(|it| it[1])];
             let (ratio, block) = (column(|it| it[1] / it[0]), size(block));
             let holds = misses.judge(ratio.median() <= MOST, format_args!("{name} of {block}"));
             println!("| {name} | {block} | {hand} | {shape} | {ratio} | {holds} |");

@@ -18,13 +18,8 @@ use super::events::{FragmentId, Path};
 use super::frames::{self, Place, Side, flags};
 use super::regions::{Pin, RegionId, revoked};
 use super::resources::Resources;
-use super::staging::{Ranges, StagingJob, parts};
+use super::staging::{PACKED, Ranges, SHORT_RUN, StagingJob, parts};
 use crate::memory::Memory;
-
-/// Runs of memory that are shorter than this are packed before they are sent.
-const SHORT_RUN: usize = 32 << 10;
-/// How much is packed at a time. It stays in the cache, and the peer takes it while the next is packed.
-const PACKED: usize = 128 << 10;
 
 /// A link's output. Some of the fragments in it may have ended meanwhile.
 #[derive(Debug, Default)]
@@ -112,7 +107,7 @@ pub(super) struct Fragment {
     ranges: Ranges,
     checksum: bool,
     stage: Option<Vec<u8>>,
-    /// The part of it that is packed and is being sent, if its memory is in short runs.
+    /// The part of it that is being sent or received, packed, if its memory there is in several runs.
     packed: Option<(Vec<u8>, Range<usize>)>,
     /// Why it must stop, if it was told so at a step that cannot be interrupted.
     failure: Option<Error>,
@@ -291,31 +286,39 @@ impl Fragment {
         Ok(Some(at))
     }
 
-    pub fn write(&mut self, at: usize, data: &[u8], resources: &mut Resources) {
-        let offset = self.offset() + at as u64;
-        match (&mut self.stage, &self.pin) {
-            (Some(stage), _) => copy::fill(&mut stage[at..], data),
-            (None, Some(pin)) => resources.regions.memory_mut(pin).write(offset, data),
-            (None, None) => debug_assert!(false, "a fragment that receives has memory"),
+    /// Stores `data` at `at`. Without it, the bytes are where [`place`](Self::place) said.
+    pub fn write(&mut self, at: usize, data: Option<&[u8]>, resources: &mut Resources) {
+        let (offset, packed) = (self.offset() + at as u64, self.packed.take());
+        if let Some(data) = data.or(packed.as_ref().map(|(bytes, part)| &bytes[..part.len()])) {
+            match (&mut self.stage, &self.pin) {
+                (Some(stage), _) => copy::fill(&mut stage[at..], data),
+                (None, Some(pin)) => resources.regions.memory_mut(pin).write(offset, data),
+                (None, None) => debug_assert!(false, "a fragment that receives has memory"),
+            }
         }
+        packed.into_iter().for_each(|(bytes, _)| resources.staging.give_back(bytes, self.id.side));
     }
 
-    /// Its `len` bytes from `at` on, if they are contiguous.
+    /// Where to put its `len` bytes from `at` on: in its memory, if that is contiguous there.
     pub fn place<'a>(
         &'a mut self,
         at: usize,
         len: usize,
-        resources: &'a mut Resources,
+        Resources { regions, staging, .. }: &'a mut Resources,
     ) -> Option<&'a mut [u8]> {
         let offset = self.offset() + at as u64;
-        match &mut self.stage {
-            Some(stage) => stage.get_mut(at..at + len),
-            None => resources
-                .regions
-                .memory_mut(self.pin.as_ref()?)
-                .run_mut(offset, len)
-                .filter(|run| run.len() == len),
+        if let Some(stage) = &mut self.stage {
+            return stage.get_mut(at..at + len);
         }
+        if self.packed.is_none() {
+            let memory = regions.memory_mut(self.pin.as_ref()?);
+            if memory.run(offset, len)?.len() == len {
+                return memory.run_mut(offset, len);
+            }
+            self.packed = Some((staging.take(len, self.id.side).ok()?, at..at + len));
+        }
+        let (bytes, part) = self.packed.as_mut()?;
+        (*part == (at..at + len)).then(|| &mut bytes[..len])
     }
 
     /// What a provider needs to know of its memory, if it can move one-sidedly.

@@ -119,7 +119,7 @@ impl Machines {
         // A fragment that stopped receiving midway never starts again, so a gap is never counted.
         if let Some(at) = self.fragment(side, slot).map_or(Ok(None), |it| it.expects(head, len))? {
             self.step((side, slot), cx, |fragment, cx| {
-                data.into_iter().for_each(|data| fragment.write(at, data, cx.resources));
+                fragment.write(at, data, cx.resources);
                 Ok(fragment.step = Step::Receiving(at + len))
             });
         }

@@ -1,4 +1,4 @@
-//! The buffers that a fragment passes through if its memory is a file, a device or a list of ranges.
+//! The buffers that a fragment passes through if its memory is a file, a device or in pieces.
 //!
 //! The copy between such a buffer and a file or a device runs outside the lock, as a job.
 
@@ -19,6 +19,11 @@ use crate::memory::Backing;
 const CROWDED: usize = 64;
 /// How many buffers are kept for reuse.
 const MAX_SPARE: usize = 8;
+
+/// Runs of memory that are shorter than this are packed before they are sent.
+pub(super) const SHORT_RUN: usize = 32 << 10;
+/// How much is packed at a time. It stays in the cache, and the peer takes it while the next is packed.
+pub(super) const PACKED: usize = 128 << 10;
 
 /// Where a fragment lies in its region: the offset and length of each range.
 pub(super) type Ranges = SmallVec<[(u64, usize); 1]>;

@@ -9,7 +9,6 @@ use petasos::{
     SimFaults,
 };
 use petasos_tests::data::{Random, View};
-use petasos_tests::rig::{is_idle, until};
 
 use crate::service::{MILLISECOND, SECOND};
 
@@ -127,11 +126,11 @@ fn foreign_memory_that_a_lost_peer_may_still_read_is_never_released() {
     let from = client.expose_read(memory).unwrap();
     let call = client.peer(server.addr()).unwrap().call(READ, &from.handle()).start();
     while sim.audit().loans == 0 {
+        assert!(sim.elapsed() < 10 * MILLISECOND, "it was never lent");
         sim.sleep(Duration::from_micros(1)).unwrap();
     }
     sim.partition(&client, &server).unwrap();
     assert_eq!(from.reclaim().timeout(SECOND).wait().unwrap_err().kind(), ErrorKind::Quarantined);
-    drop((call, client));
-    until(&server, || is_idle(&server));
+    drop((call, client, server));
     assert!(!released.load(SeqCst));
 }
