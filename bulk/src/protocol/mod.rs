@@ -218,7 +218,7 @@ impl Transfers {
         self.machines.requester.borrower.end_calls(over, &mut self.queues);
     }
 
-    /// Where the `len` bytes after `head` belong, if they are data and that place is contiguous.
+    /// Where the `len` bytes after `head` belong, if they are data.
     #[inline]
     pub fn place<'a>(
         &'a mut self,

@@ -15,9 +15,14 @@ use super::staging::{Staging, StagingJob};
 use crate::ids::{LinkId, OperationId};
 use crate::key::{Key, Permission};
 use crate::memory::Memory;
+use crate::offers::MAX_OFFERS;
 
-/// Shorter runs of a shape are packed, even where the transport has no threshold of its own.
-const SHORTEST_DIRECT_RUN: usize = 1024;
+/// Whether `memory` has a shape that moves faster in messages. A run that has no advance grant costs
+/// an exchange and a registration, so it must be longer to be worth that.
+fn is_packed(memory: &Memory, direct: Direct) -> bool {
+    let factor = if memory.segments() > MAX_OFFERS { 4 } else { 1 };
+    memory.has_runs_under(direct.threshold.max(1024).saturating_mul(factor))
+}
 
 /// What transfers have done, and what they hold now. `petasos::Counters` explains each.
 #[derive(Clone, Copy, Debug, Default)]
@@ -196,7 +201,7 @@ impl Resources {
             )
         } else if direct.fence == Fence::None && memory.is_borrowed() {
             Err("this transport could not be made to let go of borrowed memory")
-        } else if memory.has_runs_under(direct.threshold.max(SHORTEST_DIRECT_RUN)) {
+        } else if is_packed(memory, direct) {
             Err("the runs of this shape are so short that they are packed")
         } else {
             Ok(direct)

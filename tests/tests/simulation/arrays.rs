@@ -88,11 +88,11 @@ fn faults_never_reach_outside_a_shape_nor_past_the_end_of_its_scope() {
 
 #[test]
 fn long_runs_move_one_sidedly_beyond_their_grants_and_short_ones_are_packed() {
-    for (run, direct) in [(2048, true), (512, false)] {
+    for (run, direct) in [(4096, true), (2048, false), (512, false)] {
         let sim = Sim::new(1);
         let (server, client) = start(&sim);
-        let shape = Shape::block([200, 4096], [0..200, 0..run]).unwrap();
-        let from = client.expose_read(Array::shaped(vec![1u8; 200 * 4096], shape)).unwrap();
+        let shape = Shape::block([200, 5000], [0..200, 0..run]).unwrap();
+        let from = client.expose_read(Array::shaped(vec![1u8; 200 * 5000], shape)).unwrap();
         client.peer(server.addr()).unwrap().call(READ, &from.handle()).wait().unwrap();
         let moved = server.stats().counters.bytes_direct;
         assert_eq!(moved, if direct { 200 * run as u64 } else { 0 });
@@ -116,11 +116,12 @@ fn read_write_handle_brings_a_grant_for_each_direction() {
 
 #[test]
 fn foreign_memory_that_a_lost_peer_may_still_read_is_never_released() {
-    static BYTES: [u8; 4096] = [1; 4096];
+    static BYTES: [u8; 16_384] = [1; 16_384];
     let (sim, released) =
         (Sim::with_fabric(1, SimFabric::Unfenced), Arc::new(AtomicBool::new(false)));
     let ((server, client), flag) = (start(&sim), released.clone());
-    let (shape, release) = (Shape::strided(0, [(4096, 1)]), move || flag.store(true, SeqCst));
+    let (shape, release) =
+        (Shape::strided(0, [(BYTES.len(), 1)]), move || flag.store(true, SeqCst));
     // SAFETY: the bytes are static, and are only read.
     let memory = unsafe { Foreign::new(BYTES.as_ptr().cast_mut(), &shape, release) };
     let from = client.expose_read(memory).unwrap();

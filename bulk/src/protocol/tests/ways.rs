@@ -207,8 +207,8 @@ fn checksum_catches_a_changed_byte() {
 }
 
 #[test]
-fn data_is_placed_where_it_belongs_unless_that_spans_segments() {
-    for (local, expected) in [(Kind::Heap, 3), (Kind::Device, 3), (Kind::Segments, 2)] {
+fn data_is_placed_whatever_its_memory() {
+    for local in [Kind::Heap, Kind::Device, Kind::Segments] {
         let (mut pair, case, mut placed) = (Pair::new(None), Case { local, ..PULL }, 0);
         let begun = pair.begin(case);
         pair.until(|pair| !pair.owner.wire.is_empty());
@@ -226,7 +226,7 @@ fn data_is_placed_where_it_belongs_unless_that_spans_segments() {
             }
         }
         assert!(pair.result(case, begun) == pattern(LEN));
-        assert_eq!(placed, expected, "{local:?}");
+        assert_eq!(placed, 3, "{local:?}");
     }
 }
 
