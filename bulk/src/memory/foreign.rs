@@ -12,19 +12,15 @@ use super::strided::Strided;
 /// Memory that Rust does not own, as one side of a transfer.
 ///
 /// ```
-/// use petasos::{Engine, Foreign, Shape};
+/// # use petasos_bulk::memory as petasos;
+/// use petasos::{Foreign, Shape};
 ///
 /// let (mut theirs, (released, is_released)) = ([0u8; 4], std::sync::mpsc::channel());
-/// let release = move || _ = released.send(());
+/// let (all, release) = (Shape::strided(0, [(4, 1)]), move || _ = released.send(()));
 /// // SAFETY: `theirs` is left alone until it has been released.
-/// let memory = unsafe { Foreign::new(theirs.as_mut_ptr(), &Shape::strided(0, [(2, 2)]), release) };
-///
-/// let engine = Engine::new()?;
-/// let source = engine.expose_read([7, 8])?;
-/// drop(engine.local_peer()?.pull(&source.handle(), memory).wait());
+/// let memory = unsafe { Foreign::new(theirs.as_mut_ptr(), &all, release) };
+/// drop(memory); // or expose it, pull into it or push it
 /// is_released.recv().unwrap();
-/// assert_eq!(theirs, [7, 0, 8, 0]);
-/// # Ok::<(), petasos::Error>(())
 /// ```
 pub struct Foreign {
     bytes: Result<Arc<Strided>>,

@@ -15,12 +15,13 @@ pub(super) type Axes = SmallVec<[(usize, isize); 3]>;
 /// axes in reverse.
 ///
 /// ```
+/// # use petasos_bulk::memory as petasos;
 /// use petasos::Shape;
 ///
 /// let interior = Shape::block([10, 12], [1..9, 1..11])?;
 /// let column = Shape::strided(3, [(10, 12)]);
 /// assert_eq!((interior.len(), column.len()), (80, 10));
-/// # Ok::<(), petasos::Error>(())
+/// # Ok::<(), petasos_na::Error>(())
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Shape {
