@@ -142,7 +142,9 @@ impl Memory {
             Storage::Strided(it) if fills && len != size => {
                 format!("the handle has {len} bytes, but {} has {size}", it.shape)
             }
-            _ if element <= 1 || at % element == 0 && len % element == 0 => return Ok(()),
+            _ if element <= 1 || (at.is_multiple_of(element) && len.is_multiple_of(element)) => {
+                return Ok(());
+            }
             _ => format!("{len} bytes at offset {at} are not whole elements of {element} bytes"),
         };
         Err(Error::new(ErrorKind::InvalidInput, text))
