@@ -131,7 +131,7 @@ fn main() -> Result<()> {
         (0..SERVERS).map(|it| start_server(folder, it)).collect::<Result<Vec<_>>>()?;
     let group = Group::from_folder(&engine, folder, SERVERS)?;
     group.ready().wait()?;
-    let subscribe = |rank| Ok(group.member(rank)?.subscribe(SAVED, &()).wait()?);
+    let subscribe = |rank| group.member(rank)?.subscribe(SAVED, &()).wait();
     let mut events = (0..SERVERS).map(subscribe).collect::<Result<Vec<_>>>()?;
 
     let saved = clients(folder, simulate)?;
