@@ -4,6 +4,7 @@
 //! calls. So memory that is reclaimed is never touched by messages that were already under way.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::task::Poll;
 
 use petasos_na::frame::{Head, violation};
@@ -18,7 +19,7 @@ use super::frames::{self, Place, Side, flags};
 use super::regions::{Pin, RegionId, revoked};
 use super::registry::DeadKey;
 use super::resources::Resources;
-use super::staging::{Ranges, StagingJob, parts};
+use super::staging::{PACKED, Ranges, SHORT_RUN, StagingJob, parts};
 use crate::memory::Memory;
 
 /// A link's output. Some of the fragments in it may have ended meanwhile.
@@ -107,6 +108,8 @@ pub(super) struct Fragment {
     ranges: Ranges,
     checksum: bool,
     stage: Option<Vec<u8>>,
+    /// The part of it that is being sent or received, packed, if its memory there is in several runs.
+    packed: Option<(Vec<u8>, Range<usize>)>,
     /// Why it must stop, if it was told so at a step that cannot be interrupted.
     failure: Option<Error>,
     /// Where it lies at the owner, while it uses an advance grant and the owner knows nothing of it.
@@ -138,6 +141,7 @@ impl Fragment {
             ranges,
             checksum,
             stage: None,
+            packed: None,
             failure: None,
             unannounced: None,
             dead_key: None,
@@ -214,15 +218,10 @@ impl Fragment {
                 self.step = Step::Staging;
                 return;
             }
-            for (offset, mut part) in parts(&self.ranges, stage) {
-                if self.direction == Direction::Pull {
-                    memory.write(offset, part);
-                    continue;
-                }
-                for run in memory.runs(offset, part.len()) {
-                    part.split_off_mut(..run.len())
-                        .into_iter()
-                        .for_each(|it| it.copy_from_slice(run));
+            for (offset, part) in parts(&self.ranges, stage) {
+                match self.direction {
+                    Direction::Pull => memory.write(offset, part),
+                    Direction::Push => memory.read(offset, part),
                 }
             }
         }
@@ -247,18 +246,35 @@ impl Fragment {
     pub fn send(
         &mut self,
         at: usize,
-        resources: &Resources,
+        resources: &mut Resources,
         send: impl FnOnce(&[u8], &[u8]) -> Option<usize>,
     ) -> Result<Option<usize>> {
-        let run = match &self.stage {
-            Some(stage) => stage.get(at..self.len),
-            None => self
-                .memory(resources)
-                .and_then(|it| it.run(self.offset() + at as u64, self.len - at)),
+        let Resources { regions, staging, .. } = resources;
+        let (offset, left) = (self.offset() + at as u64, self.len - at);
+        let run = match (&self.stage, &mut self.packed) {
+            (Some(stage), _) => stage.get(at..self.len),
+            (_, Some((bytes, part))) => bytes.get(at - part.start..part.len()),
+            (None, packed) => {
+                let memory = regions.memory(self.pin.as_ref().ok_or_else(revoked)?);
+                match memory.run(offset, left) {
+                    Some(run) if run.len() < left.min(SHORT_RUN) => {
+                        let len = left.min(PACKED);
+                        let bytes = staging.take(len, self.id.side)?;
+                        let bytes = &mut packed.insert((bytes, at..at + len)).0[..len];
+                        memory.read(offset, bytes);
+                        Some(&*bytes)
+                    }
+                    run => run,
+                }
+            }
         };
         let head = Head::new(frames::DATA, self.id.side as u8, self.id.slot, at as u32);
-        let sent = send(head.as_bytes(), run.ok_or_else(revoked)?);
-        Ok(sent.inspect(|sent| self.step = Step::Sending(at + sent)))
+        let Some(sent) = send(head.as_bytes(), run.ok_or_else(revoked)?) else { return Ok(None) };
+        self.step = Step::Sending(at + sent);
+        if let Some((bytes, _)) = self.packed.take_if(|(_, part)| part.end == at + sent) {
+            staging.give_back(bytes, self.id.side);
+        }
+        Ok(Some(sent))
     }
 
     /// Where in it `len` bytes of data belong. Data for a fragment that was given up is still on its
@@ -271,31 +287,39 @@ impl Fragment {
         Ok(Some(at))
     }
 
-    pub fn write(&mut self, at: usize, data: &[u8], resources: &mut Resources) {
-        let offset = self.offset() + at as u64;
-        match (&mut self.stage, &self.pin) {
-            (Some(stage), _) => copy::fill(&mut stage[at..], data),
-            (None, Some(pin)) => resources.regions.memory_mut(pin).write(offset, data),
-            (None, None) => debug_assert!(false, "a fragment that receives has memory"),
+    /// Stores `data` at `at`. Without it, the bytes are where [`place`](Self::place) said.
+    pub fn write(&mut self, at: usize, data: Option<&[u8]>, resources: &mut Resources) {
+        let (offset, packed) = (self.offset() + at as u64, self.packed.take());
+        if let Some(data) = data.or(packed.as_ref().map(|(bytes, part)| &bytes[..part.len()])) {
+            match (&mut self.stage, &self.pin) {
+                (Some(stage), _) => copy::fill(&mut stage[at..], data),
+                (None, Some(pin)) => resources.regions.memory_mut(pin).write(offset, data),
+                (None, None) => debug_assert!(false, "a fragment that receives has memory"),
+            }
         }
+        packed.into_iter().for_each(|(bytes, _)| resources.staging.give_back(bytes, self.id.side));
     }
 
-    /// Its `len` bytes from `at` on, if they are contiguous.
+    /// Where to put its `len` bytes from `at` on: in its memory, if that is contiguous there.
     pub fn place<'a>(
         &'a mut self,
         at: usize,
         len: usize,
-        resources: &'a mut Resources,
+        Resources { regions, staging, .. }: &'a mut Resources,
     ) -> Option<&'a mut [u8]> {
         let offset = self.offset() + at as u64;
-        match &mut self.stage {
-            Some(stage) => stage.get_mut(at..at + len),
-            None => resources
-                .regions
-                .memory_mut(self.pin.as_ref()?)
-                .run_mut(offset, len)
-                .filter(|run| run.len() == len),
+        if let Some(stage) = &mut self.stage {
+            return stage.get_mut(at..at + len);
         }
+        if self.packed.is_none() {
+            let memory = regions.memory_mut(self.pin.as_ref()?);
+            if memory.run(offset, len)?.len() == len {
+                return memory.run_mut(offset, len);
+            }
+            self.packed = Some((staging.take(len, self.id.side).ok()?, at..at + len));
+        }
+        let (bytes, part) = self.packed.as_mut()?;
+        (*part == (at..at + len)).then(|| &mut bytes[..len])
     }
 
     /// What a provider needs to know of its memory, if it can move one-sidedly.
@@ -442,10 +466,8 @@ impl Fragment {
             let turn = cx.queues.sending.iter().position(|it| *it == (self.id.side, self.id.slot));
             turn.and_then(|turn| cx.queues.sending.remove(turn));
         }
-        self.stage
-            .take()
-            .into_iter()
-            .for_each(|it| cx.resources.staging.give_back(it, self.id.side));
+        let buffers = self.stage.take().into_iter().chain(self.packed.take().map(|it| it.0));
+        buffers.for_each(|it| cx.resources.staging.give_back(it, self.id.side));
         self.pin.take().into_iter().for_each(|pin| cx.resources.regions.unpin(pin));
     }
 

@@ -119,7 +119,7 @@ impl Machines {
         // A fragment that stopped receiving midway never starts again, so a gap is never counted.
         if let Some(at) = self.fragment(side, slot).map_or(Ok(None), |it| it.expects(head, len))? {
             self.step((side, slot), cx, |fragment, cx| {
-                data.into_iter().for_each(|data| fragment.write(at, data, cx.resources));
+                fragment.write(at, data, cx.resources);
                 Ok(fragment.step = Step::Receiving(at + len))
             });
         }
@@ -218,7 +218,7 @@ impl Transfers {
         self.machines.requester.borrower.end_calls(over, &mut self.queues);
     }
 
-    /// Where the `len` bytes after `head` belong, if they are data and that place is contiguous.
+    /// Where the `len` bytes after `head` belong, if they are data.
     #[inline]
     pub fn place<'a>(
         &'a mut self,
