@@ -90,7 +90,7 @@ impl Call {
     #[inline]
     fn route(&self) -> Route {
         let Caller { engine, info } = &*self.caller;
-        let (anchor, target) = (engine.0.anchor.clone(), Target::Link(info.link));
+        let (anchor, target) = (engine.0.anchor.clone(), Some(Target::Link(info.link)));
         Route {
             anchor,
             target,

@@ -338,7 +338,7 @@ impl Peer {
         let (anchor, target) = found.as_ref().unwrap_or(self).way();
         Route {
             anchor: anchor.clone(),
-            target,
+            target: (found.is_some() || self.locator.is_none()).then_some(target),
             incarnation: None,
             parent: context::parent(),
             takes_carried: false,

@@ -1,30 +1,34 @@
 //! The calls that outlast their dispatch, listed so that a status can show the oldest.
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use petasos_na::fork::Birthplace;
 use petasos_na::provider::Time;
+use petasos_na::table::{Table, id};
 
 use crate::mutex::lock;
 use crate::reactor::state::Request;
 use crate::session::PeerInfo;
 use crate::status::{CallStatus, MAX_LISTED};
 
-/// When a call arrived, and its serial number.
-type Age = (Time, u64);
-/// Its RPC, its caller and its deadline.
-type Facts = (&'static str, Arc<PeerInfo>, Time);
+id!(CallId);
+
+struct Call {
+    rpc: &'static str,
+    peer: Arc<PeerInfo>,
+    arrived: Time,
+    deadline: Time,
+}
 
 /// Those of one core. It has its cache lines to itself.
 #[repr(align(128))]
 pub(super) struct Underway {
-    calls: Mutex<BTreeMap<Age, Facts>>,
+    calls: Mutex<Table<CallId, Call>>,
     birthplace: Birthplace,
 }
 
 /// Keeps a call on the list.
-pub(super) struct Listed(Arc<Underway>, Age);
+pub(super) struct Listed(Arc<Underway>, CallId);
 
 impl Underway {
     pub fn new() -> Arc<Self> {
@@ -37,20 +41,21 @@ impl Underway {
         peer: &Arc<PeerInfo>,
         request: &Request,
     ) -> Listed {
-        let age = (request.arrived, request.served.call.serial);
-        lock(&self.calls).insert(age, (rpc, peer.clone(), request.served.call.deadline));
-        Listed(self.clone(), age)
+        let (peer, arrived, deadline) =
+            (peer.clone(), request.arrived, request.served.call.deadline);
+        Listed(self.clone(), lock(&self.calls).insert(Call { rpc, peer, arrived, deadline }))
     }
 
     pub fn oldest(&self, now: Time) -> Vec<CallStatus> {
         let calls = lock(&self.calls);
-        let listed =
-            calls.iter().take(MAX_LISTED).map(|((arrived, _), (rpc, peer, deadline))| CallStatus {
-                rpc: (*rpc).into(),
-                remote: peer.to_string(),
-                age_seconds: (now - *arrived).as_secs_f64(),
-                remaining_seconds: (*deadline - now).as_secs_f64(),
-            });
+        let mut calls: Vec<_> = calls.iter().map(|(_, call)| call).collect();
+        calls.sort_by_key(|call| call.arrived);
+        let listed = calls.into_iter().take(MAX_LISTED).map(|call| CallStatus {
+            rpc: call.rpc.into(),
+            remote: call.peer.to_string(),
+            age_seconds: (now - call.arrived).as_secs_f64(),
+            remaining_seconds: (call.deadline - now).as_secs_f64(),
+        });
         listed.collect()
     }
 }
@@ -59,7 +64,7 @@ impl Drop for Listed {
     fn drop(&mut self) {
         // In a forked child the lock may be held for good.
         if self.0.birthplace.is_here() {
-            lock(&self.0.calls).remove(&self.1);
+            lock(&self.0.calls).remove(self.1);
         }
     }
 }

@@ -13,7 +13,8 @@ use crate::reactor::state::{Parent, Target};
 #[derive(Clone, Debug)]
 pub(crate) struct Route {
     pub anchor: Arc<Anchor>,
-    pub target: Target,
+    /// `None` if no call has found its address yet.
+    pub target: Option<Target>,
     /// The incarnation at `target`, if that is known without asking.
     pub incarnation: Option<u64>,
     pub parent: Option<Parent>,
@@ -26,20 +27,26 @@ impl Route {
     /// The session checks the owner's incarnation once the link is up.
     #[inline]
     pub(super) fn owner(&self, handle: &Handle) -> Result<(Option<Arc<Anchor>>, Target)> {
+        let target = self.target.ok_or_else(not_found)?;
         let other = if handle.owner() == self.anchor.settings.incarnation {
             Some(self.anchor.dial_self()?)
         } else {
             match handle.addr().filter(|_| self.incarnation != Some(handle.owner())) {
-                Some(addr) => self.third_engine(handle.owner(), addr)?,
+                Some(addr) => self.third_engine(target, handle.owner(), addr)?,
                 None => None,
             }
         };
-        Ok(other.map_or((None, self.target), |(anchor, target)| (Some(anchor), target)))
+        Ok(other.map_or((None, target), |(anchor, target)| (Some(anchor), target)))
     }
 
     /// The way to an owner that listens at `addr`, unless that is or may be this route's peer.
-    fn third_engine(&self, owner: u64, addr: &str) -> Result<Option<(Arc<Anchor>, Target)>> {
-        let peer = self.anchor.peek()?.state.links().peer(self.target).cloned();
+    fn third_engine(
+        &self,
+        target: Target,
+        owner: u64,
+        addr: &str,
+    ) -> Result<Option<(Arc<Anchor>, Target)>> {
+        let peer = self.anchor.peek()?.state.links().peer(target).cloned();
         if peer.as_ref().is_some_and(|peer| peer.incarnation == owner) {
             return Ok(None);
         }
@@ -54,4 +61,11 @@ impl Route {
         }
         Ok(None)
     }
+}
+
+#[cold]
+fn not_found() -> Error {
+    let text =
+        "the peer's address has not been found, since only a call looks for it; ping it first";
+    Error::new(ErrorKind::Unreachable, text)
 }

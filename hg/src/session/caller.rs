@@ -205,11 +205,19 @@ impl Caller {
             cx.events.extend(left.filter(|slot| slot.one_way).map(|slot| Event::Left(slot.id)));
             return sent;
         }
-        let Some((mut call, mut payload, mut offers)) =
-            self.next_to_send().and_then(|id| self.dequeue(id))
-        else {
-            return 0;
-        };
+        let next = self.next_to_send().and_then(|id| self.dequeue(id));
+        next.map_or(0, |call| self.begin(call, lender, outbox, wire, cx))
+    }
+
+    /// The same for a call whose turn it is. One that has to wait after all joins the queue.
+    pub fn begin(
+        &mut self,
+        (mut call, mut payload, mut offers): (Outbound, Payload, Offers),
+        lender: Option<&mut Transfers>,
+        outbox: &mut Outbox,
+        wire: &mut impl Wire,
+        cx: &mut Context,
+    ) -> usize {
         if call.enveloped && !self.envelopes {
             call.enveloped = false;
             match Envelope::remove(&mut payload) {

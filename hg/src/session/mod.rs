@@ -198,6 +198,11 @@ impl Session {
                 return Ok(step.ready.map(Arrival::Greeting));
             }
             (frames::HELLO | frames::PROOF, _) => return Err(violation("a second handshake")),
+            (frames::REQUEST, _)
+                if let Some((call, bytes)) = self.callee.on_short_request(head, rest, cx) =>
+            {
+                return Ok(Some(Arrival::Request(call, Payload::from_slice(bytes))));
+            }
             (frames::REQUEST, _) => {
                 return self.callee.on_request(head, rest, &mut self.outbox, cx).map(request);
             }
@@ -296,6 +301,18 @@ impl Session {
         }
     }
 
+    /// Sends a call that [could leave at once](Self::can_call_at_once), with the grants that can be given
+    /// for its `offers`. Returns whether all of that is done, or needs a turn of sending.
+    pub fn call_with_grants(
+        &mut self,
+        call: (Outbound, Payload, Offers),
+        wire: &mut impl Wire,
+        cx: &mut Context,
+    ) -> bool {
+        self.caller.begin(call, Some(&mut self.transfers), &mut self.outbox, wire, cx);
+        !self.has_unsent()
+    }
+
     /// Gives a call up, and returns whether it may have run.
     pub fn abort_call(&mut self, id: OperationId, slot: Option<u16>) -> bool {
         self.caller.abort(id, slot, &mut self.outbox)
@@ -313,6 +330,7 @@ impl Session {
     ) -> bool {
         if self.transfers.has_borrowed() {
             self.return_grants(call);
+            self.outbox.pump(wire);
         }
         self.callee.reply(call, payload, &mut self.outbox, wire, cx)
     }

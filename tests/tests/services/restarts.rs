@@ -198,3 +198,17 @@ fn one_way_call_is_sent_although_its_engine_is_dropped_while_the_file_is_read() 
     drop(client);
     assert_eq!(notes.recv_timeout(PATIENCE), Ok(7));
 }
+
+#[test]
+fn transfer_before_the_first_call_says_how_to_find_the_peer() {
+    let (sim, folder) = (Sim::new(1), tempfile::tempdir().unwrap());
+    let (server, client) =
+        (start(&sim, "sim://a", &Notes::default()), sim.engine().build().unwrap());
+    addr_file::write(folder.path().join("addr"), server.addr()).unwrap();
+    let peer = client.peer_from_file(folder.path().join("addr")).unwrap();
+    let data = server.expose_read(b"abc").unwrap();
+    let error = peer.pull(&data.handle(), vec![0; 3]).wait().unwrap_err();
+    assert!(error.to_string().contains("ping it first"), "{error}");
+    peer.ping().wait().unwrap();
+    assert_eq!(peer.pull(&data.handle(), vec![0; 3]).wait().unwrap(), b"abc");
+}

@@ -1,5 +1,6 @@
 //! Starting an operation: its deadline, whether it may start at all, and its first step.
 
+use std::mem::take;
 use std::time::Duration;
 
 use petasos_bulk::memory::Memory;
@@ -149,7 +150,7 @@ impl<'a> Post<'a> {
     /// Sends a request. It yields the reply; or nothing, once a one-way request has left.
     #[inline(never)]
     pub fn call(self, call: &mut Outgoing) -> OperationId {
-        let Outgoing { target, name, one_way, enveloped, ref mut payload, ref offers } = *call;
+        let Outgoing { target, name, one_way, enveloped, ref mut payload, ref mut offers } = *call;
         self.state.parts.counters.calls_started += 1;
         if !self.may_start() {
             return self.refuse_call(name, one_way, too_many_for_peer);
@@ -177,14 +178,18 @@ impl<'a> Post<'a> {
             enveloped,
             depth,
         };
-        let grants = !offers.is_empty() && link.session.may_lend();
-        if !grants && link.session.can_call_at_once(payload.len(), enveloped) {
+        if !link.session.can_call_at_once(payload.len(), enveloped) {
+            link.session.call(call, take(payload), take(offers));
+            link.mark_dirty(&mut links.agenda);
+        } else if !offers.is_empty() && link.session.may_lend() {
+            let wire = &mut endpoints.outlet(link.connection, cx.now);
+            if !link.session.call_with_grants((call, take(payload), take(offers)), wire, cx) {
+                link.mark_dirty(&mut links.agenda);
+            }
+        } else {
             let wire: &mut dyn Wire = &mut endpoints.outlet(link.connection, cx.now);
             operation.slot = Some(link.session.call_at_once(&call, payload, wire, cx));
             cx.events.extend(one_way.then_some(Event::Left(id)));
-        } else {
-            link.session.call(call, std::mem::take(payload), offers.clone());
-            link.mark_dirty(&mut links.agenda);
         }
         link.watch(&mut links.agenda, cx.now);
         let first = !self.state.in_round && link.is_first_post(self.state.rounds);
