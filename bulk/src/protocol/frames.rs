@@ -23,7 +23,7 @@ pub const ABORT: u8 = 17;
 pub const DONE: u8 = 18;
 /// `flag` is the operation and `len` the word's size; then a [`Place`], operand and comparand.
 pub const ATOMIC: u8 = 19;
-/// Then `len` of [`Advance`], and the first frame of the request that they go with.
+/// Then `len` of `Advance`, and the first frame of the request that they go with.
 pub const LEND: u8 = 20;
 /// The borrower is done with the advance grant in `slot`. Then the bytes that it moved with that.
 pub const RETURN: u8 = 21;

@@ -171,7 +171,7 @@ impl<T, E: From<Error>> Operation<T, E> {
 
     /// Starts it, and blocks this thread until it ends, driving the engine meanwhile.
     ///
-    /// In an async handler this fails with [`ErrorKind::WrongContext`], and starts nothing.
+    /// In an async handler this fails with [`WrongContext`](crate::ErrorKind::WrongContext), and starts nothing.
     #[inline]
     pub fn wait(self) -> Result<T, E> {
         wait::check_may_block()?;
