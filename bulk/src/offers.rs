@@ -3,6 +3,8 @@
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
 
+use smallvec::SmallVec;
+
 use crate::inline::carrying_inline;
 use crate::key::{Key, Permission};
 
@@ -23,10 +25,10 @@ pub(crate) struct Offer {
     pub permission: Permission,
 }
 
-/// The exposures whose handles a request carries, and which can be granted with it.
+/// The exposures whose handles a request carries, and which can be granted with it. Every call
+/// carries this, so it is one word.
 #[derive(Clone, Debug, Default)]
-#[expect(clippy::box_collection, reason = "every call carries this, so it is one word")]
-pub struct Offers(Option<Box<Vec<Offer>>>);
+pub struct Offers(Option<Box<SmallVec<[Offer; 1]>>>);
 
 #[inline]
 fn replace(offers: Option<Offers>) -> Option<Offers> {

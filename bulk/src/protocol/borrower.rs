@@ -104,10 +104,11 @@ impl Borrower {
     }
 
     pub fn end_use(&mut self, number: u16, moved: u64, queues: &mut Queues) {
-        if let Some(held) = self.get(number) {
-            (held.users, held.moved) = (held.users - 1, held.moved + moved);
+        let Some(held) = self.get(number) else { return };
+        (held.users, held.moved) = (held.users - 1, held.moved + moved);
+        if !held.is_usable() {
+            self.return_idle(queues);
         }
-        self.return_idle(queues);
     }
 
     /// The grant may have been returned already, in a frame that has crossed this one.

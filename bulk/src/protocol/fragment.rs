@@ -114,6 +114,8 @@ pub(super) struct Fragment {
     failure: Option<Error>,
     /// Where it lies at the owner, while it uses an advance grant and the owner knows nothing of it.
     pub unannounced: Option<Place>,
+    /// That of its memory, if it has just been looked up for its next step.
+    pub registration: Option<Registration>,
     /// Its grant, if that was taken back and the peer may still try to use it.
     dead_key: Option<DeadKey>,
 }
@@ -144,6 +146,7 @@ impl Fragment {
             packed: None,
             failure: None,
             unannounced: None,
+            registration: None,
             dead_key: None,
         }
     }
@@ -324,18 +327,20 @@ impl Fragment {
 
     /// What a provider needs to know of its memory, if it can move one-sidedly.
     fn register(
-        &self,
+        &mut self,
         lending: bool,
         rma: &mut dyn Rma,
         now: Time,
         cx: &mut Context<'_>,
     ) -> Option<(Registration, Span)> {
+        let known = self.registration.take().map(|it| Poll::Ready(Some(it)));
         let (place, direct) = ((self.pin.as_ref()?.region(), self.offset()), cx.path.direct?);
         let (_, span) = self.memory(cx.resources)?.locate(self.offset(), self.len)?;
         let longest = if self.unannounced.is_some() { direct.max_advance } else { direct.max_len };
         let fits =
             self.ranges.len() == 1 && span.len() == self.len && (1..=longest).contains(&self.len);
-        match fits.then(|| cx.registration(place, (lending, self.direction), rma, now))? {
+        let look_up = || cx.registration(place, (lending, self.direction), rma, now);
+        match fits.then(|| known.unwrap_or_else(look_up))? {
             Poll::Ready(registration) => Some((registration?, span)),
             Poll::Pending => None,
         }

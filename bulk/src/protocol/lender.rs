@@ -10,6 +10,7 @@ use petasos_na::frame::{Head, take, violation};
 use petasos_na::provider::{Direction, Fence, Grant, Rma, Span, Time};
 use petasos_na::{Payload, Result};
 use slab::Slab;
+use smallvec::SmallVec;
 use zerocopy::IntoBytes;
 use zerocopy::little_endian::U64;
 
@@ -52,7 +53,7 @@ impl Lender {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Payload>> {
         let room = MAX_OFFERS.min(MAX_ADVANCES - self.lent.len());
-        let (mut segments, mut ready) = (Vec::new(), true);
+        let (mut segments, mut ready) = (SmallVec::<[_; 1]>::new(), true);
         for &(mut offer) in offers.iter() {
             let Some(region) = authorize(offer, cx) else { continue };
             let role = if offer.permission == Permission::Write {
@@ -109,7 +110,7 @@ impl Lender {
                 grant: grant_to_wire(grant),
             })
         };
-        let advances: Vec<_> = segments.into_iter().filter_map(lend).collect();
+        let advances: SmallVec<[_; 1]> = segments.into_iter().filter_map(lend).collect();
         let head = Head::new(frames::LEND, 0, 0, advances.len() as u32);
         Poll::Ready((!advances.is_empty()).then(|| head.with(&[advances.as_bytes()])))
     }

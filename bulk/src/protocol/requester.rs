@@ -1,6 +1,7 @@
 //! The requester's state machine: our transfers and atomics, from cutting them up to their end.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
+use std::task::Poll;
 
 use petasos_na::frame::{Head, take, violation};
 use petasos_na::provider::{Direction, Rma, Time};
@@ -23,9 +24,8 @@ use crate::plan::Way;
 #[derive(Debug, Default)]
 pub(super) struct Requester {
     transfers: BTreeMap<OperationId, Box<Transfer>>,
-    /// The transfers that have fragments left to open, in turn.
-    turns: BTreeMap<u64, OperationId>,
-    next_turn: u64,
+    /// The transfers that have fragments left to open, in turn, and some that have ended.
+    turns: VecDeque<OperationId>,
     /// By slot.
     open: Slab<Open>,
     /// The bytes of those that were planned for messages.
@@ -40,8 +40,8 @@ struct Transfer {
     access: Access,
     local: Option<RegionId>,
     cutter: Cutter,
-    /// Its key in `turns`, while it has more to open.
-    turn: Option<u64>,
+    /// Whether it has more to open, and so is in `turns`.
+    has_turn: bool,
     open: usize,
 }
 
@@ -82,21 +82,19 @@ impl Requester {
     }
 
     pub fn add(&mut self, id: OperationId, access: Access, local: Option<RegionId>) {
-        let (cutter, turn) = (Cutter::default(), Some(self.queue(id)));
-        self.transfers.insert(id, Box::new(Transfer { access, local, cutter, turn, open: 0 }));
-    }
-
-    fn queue(&mut self, id: OperationId) -> u64 {
-        self.next_turn += 1;
-        self.turns.insert(self.next_turn, id);
-        self.next_turn
+        let (cutter, has_turn) = (Cutter::default(), true);
+        self.transfers.insert(id, Box::new(Transfer { access, local, cutter, has_turn, open: 0 }));
+        self.turns.push_back(id);
     }
 
     /// Forgets a transfer, and returns whether any of it was under way. Retiring its memory stops
     /// its fragments.
     pub fn remove(&mut self, id: OperationId, regions: &mut Regions) -> Option<bool> {
         let transfer = self.transfers.remove(&id)?;
-        transfer.turn.and_then(|turn| self.turns.remove(&turn));
+        // Its turn stays, until such turns are the greater part.
+        if self.turns.len() > 2 * self.transfers.len() {
+            self.turns.retain(|id| self.transfers.contains_key(id));
+        }
         transfer.local.into_iter().for_each(|region| regions.retire(region, None));
         Some(transfer.open > 0)
     }
@@ -116,13 +114,16 @@ impl Requester {
         cx: &mut Context<'_>,
     ) {
         while self.open.len() < frames::MAX_FRAGMENTS
-            && let Some((_, &id)) = self.turns.first_key_value()
+            && let Some(&id) = self.turns.front()
         {
             match self.take_turn(id, rma.as_deref_mut(), now, cx) {
                 Ok(true) => {}
                 Ok(false) => return,
                 Err(cause) => self.fail(id, &cause, false, &mut cx.resources.regions),
             }
+        }
+        if self.turns.capacity() > 4 * self.turns.len().max(frames::MAX_FRAGMENTS) {
+            self.turns.shrink_to(2 * self.turns.len());
         }
     }
 
@@ -134,7 +135,10 @@ impl Requester {
         now: Time,
         cx: &mut Context<'_>,
     ) -> Result<bool> {
-        let transfer = self.transfers.get_mut(&id).expect("a turn ends with its transfer");
+        let Some(transfer) = self.transfers.get_mut(&id) else {
+            self.turns.pop_front();
+            return Ok(true);
+        };
         let (&Access { owner, key, ref action }, local) = (&transfer.access, transfer.local);
         if owner != cx.path.incarnation {
             let text = "the handle is not this peer's, or the peer has restarted since it made it";
@@ -185,13 +189,14 @@ impl Requester {
                         return Ok(false);
                     }
                 }
-                if let (Some(cut), Some(local), Some(rma)) = (&cut, local, rma.as_deref_mut())
-                    && cut.way != Way::Messages
-                    && let role = (matches!(cut.way, Way::Offer(_)), facts.direction)
-                    && cx.registration((local, cut.local[0].0), role, rma, now).is_pending()
-                {
-                    return Ok(false);
-                }
+                let registration = match (&cut, local, rma.as_deref_mut()) {
+                    (Some(cut), Some(local), Some(rma)) if cut.way != Way::Messages => {
+                        let role = (matches!(cut.way, Way::Offer(_)), facts.direction);
+                        cx.registration((local, cut.local[0].0), role, rma, now)
+                    }
+                    _ => Poll::Ready(None),
+                };
+                let Poll::Ready(registration) = registration else { return Ok(false) };
                 transfer.cutter = cutter;
                 let opened = cut.map(|mut cut| {
                     let memory = (local, std::mem::take(&mut cut.local));
@@ -202,6 +207,7 @@ impl Requester {
                         checksum,
                         cx,
                     );
+                    fragment.registration = registration.filter(|_| cut.borrowed.is_some());
                     let place = Place { key, offset: cut.remote.into() };
                     let begun = open(&mut fragment, facts.direction, &cut, place, rma, now, cx);
                     (fragment, cut.way == Way::Messages, begun)
@@ -209,13 +215,10 @@ impl Requester {
                 (opened, cutter.has_more(extents))
             }
         };
-        transfer.turn.take().and_then(|turn| self.turns.remove(&turn));
+        self.turns.pop_front();
+        self.turns.extend(more.then_some(id));
+        transfer.has_turn = more;
         transfer.open += usize::from(opened.is_some());
-        if more {
-            self.next_turn += 1;
-            transfer.turn = Some(self.next_turn);
-            self.turns.insert(self.next_turn, id);
-        }
         match opened {
             Some((fragment, windowed, begun)) => {
                 self.window += if windowed { fragment.len } else { 0 };
@@ -362,8 +365,7 @@ impl Requester {
     }
 
     fn finish_if_done(&mut self, id: OperationId, value: u64, regions: &mut Regions) {
-        let mut done =
-            self.transfers.extract_if(id..=id, |_, it| it.open == 0 && it.turn.is_none());
+        let mut done = self.transfers.extract_if(id..=id, |_, it| it.open == 0 && !it.has_turn);
         match done.next().map(|(_, transfer)| transfer.local) {
             Some(Some(region)) => regions.retire(region, Some(id)),
             Some(None) => regions.tell(Event::Value(id, value)),
@@ -415,5 +417,30 @@ fn open(
         Way::Messages => fragment.begin_messages(cx),
         Way::Offer(_) if offer.is_none() => fragment.fall_back(false, cx),
         Way::Offer(_) | Way::Ask(_) => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use petasos_na::table::Table;
+
+    use super::*;
+    use crate::key::Key;
+    use crate::memory::AtomicOp;
+
+    #[test]
+    fn transfers_that_are_given_up_behind_a_blocked_one_leave_few_turns() {
+        let (mut requester, mut regions) = (Requester::default(), Regions::default());
+        let mut ids = Table::<OperationId, ()>::default();
+        let key = Key { region: 0.into(), start: 0.into(), len: 8.into(), secret: [0; 16] };
+        let action = Action::Atomic { op: AtomicOp::Add, width: 8, offset: 0, operands: [1, 0] };
+        let (access, blocked) = (Access { owner: 0, key, action }, ids.insert(()));
+        requester.add(blocked, access.clone(), None);
+        for _ in 0..1000 {
+            let id = ids.insert(());
+            requester.add(id, access.clone(), None);
+            assert_eq!(requester.remove(id, &mut regions), Some(false));
+            assert!(requester.turns.len() <= 2 && requester.turns[0] == blocked);
+        }
     }
 }
