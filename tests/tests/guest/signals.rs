@@ -19,7 +19,8 @@ fn signal_state() -> Vec<String> {
 
 fn with_default_actions(test: impl FnOnce()) {
     alone(|| {
-        for signal in [libc::SIGPIPE, libc::SIGXFSZ] {
+        // A shell's background job starts with SIGINT ignored.
+        for signal in [libc::SIGPIPE, libc::SIGXFSZ, libc::SIGINT, libc::SIGTERM] {
             // SAFETY: the default action runs no code of ours.
             unsafe { libc::signal(signal, libc::SIG_DFL) };
         }
