@@ -37,6 +37,11 @@ pub fn serve(addr: &str, buffers: usize, size: usize) -> Result<()> {
     })?;
     server.register(NOTHING, async |_, ()| Ok(()))?;
     server.register(LINKS, async |call, ()| Ok(call.engine().stats().counters.links))?;
+    announce_and_serve(&server)
+}
+
+/// Prints the server's address, and serves [until the input closes](until_input_closes).
+pub fn announce_and_serve(server: &Engine) -> Result<()> {
     println!("{}", server.addr());
     let engine = server.handle();
     std::thread::spawn(move || {

@@ -3,12 +3,12 @@
 
 use std::env::{args, current_exe};
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use petasos::{Array, Engine, Peer, RemoteRead, RemoteWrite, Rpc, Shape};
 use petasos_bench::Result;
 use petasos_bench::process::{Server, pinned};
-use petasos_bench::service::until_input_closes;
+use petasos_bench::service::announce_and_serve;
 use petasos_bench::summary::{Misses, Samples, heading, size};
 
 const SAVE: Rpc<RemoteRead, ()> = Rpc::new("bench.save");
@@ -46,13 +46,7 @@ fn serve(addr: &str) -> Result<()> {
         .register(SAVE, async move |call, it| call.pull(&it, pool.get().await?).await.map(drop))?;
     server
         .register(LOAD, async move |call, it| call.push(same.get().await?, &it).await.map(drop))?;
-    println!("{}", server.addr());
-    let engine = server.handle();
-    std::thread::spawn(move || {
-        until_input_closes();
-        engine.shutdown(Duration::ZERO);
-    });
-    Ok(server.closed().wait()?)
+    announce_and_serve(&server)
 }
 
 fn table(addr: &str) -> Result<ExitCode> {
