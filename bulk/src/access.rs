@@ -102,12 +102,12 @@ impl Access {
     ) -> Result<Self> {
         let checked = || {
             local.check()?;
-            if direction == Direction::Pull && part.ranges.is_none() {
-                local.check_transfer(part.at, handle.size(), part.at == 0)?;
+            let mut extents = extents(direction, handle, local.size(), part)?;
+            if local.element() > 1 {
+                check_whole(&mut extents, local.element())?;
             }
-            let extents = extents(direction, handle, local.size(), part)?;
             let len = extents.iter().fold(0, |sum, extent| extent.len.saturating_add(sum));
-            local.check_transfer(part.at, len, false).map(|()| (extents, len))
+            Ok::<_, Error>((extents, len))
         };
         let (extents, len) = checked().map_err(|error| {
             error.context(if direction == Direction::Pull { "pull failed" } else { "push failed" })
@@ -183,6 +183,27 @@ fn extents(
         check_disjoint(&mut all)?;
     }
     Ok(all)
+}
+
+/// Extents may share an element, as its fields do, if they leave none of it out. This then sorts them.
+fn check_whole(extents: &mut [Extent], element: u64) -> Result<()> {
+    let is_whole = |at: u64, len: u64| at.is_multiple_of(element) && len.is_multiple_of(element);
+    if extents.iter().all(|extent| is_whole(extent.local, extent.len)) {
+        return Ok(());
+    }
+    extents.sort_unstable_by_key(|extent| extent.local);
+    let mut rest = extents.iter().filter(|extent| extent.len > 0).peekable();
+    while let Some(&Extent { local: at, mut len, .. }) = rest.next() {
+        while let Some(next) = rest.next_if(|next| next.local <= at + len) {
+            len = len.max(next.local + next.len - at);
+        }
+        if !is_whole(at, len) {
+            let text =
+                format!("{len} bytes at offset {at} are not whole elements of {element} bytes");
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+    }
+    Ok(())
 }
 
 /// Two reads into the same bytes would race, and leave a mixture. This sorts the extents.

@@ -32,6 +32,7 @@ pub use self::shape::Shape;
 pub use self::storage::{Device, DeviceMemory, FileRange};
 use self::strided::Strided;
 pub use self::words::{AtomicOp, Word, Words};
+use crate::handle::Handle;
 
 /// Heap and pool memory are both `Host`: only the provider tells them apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -133,21 +134,23 @@ impl Memory {
         if let Storage::Flawed(flaw) = &self.storage { Err(flaw.clone()) } else { Ok(()) }
     }
 
-    /// An error if a transfer of `len` bytes from the offset `at` would split an element, or if it
-    /// should fill a shape and does not.
+    /// An error if it has a shape, and a pull of all of `handle` would not fill that exactly.
     #[inline]
-    pub(crate) fn check_transfer(&self, at: u64, len: u64, fills: bool) -> Result<()> {
-        let (element, size) = (self.element, self.len);
-        let text = match &self.storage {
-            Storage::Strided(it) if fills && len != size => {
-                format!("the handle has {len} bytes, but {} has {size}", it.shape)
+    pub fn check_filled_by(&self, handle: &Handle) -> Result<()> {
+        let (len, size) = (handle.size(), self.len);
+        match &self.storage {
+            Storage::Strided(it) if len != size => {
+                let text = format!("the handle has {len} bytes, but {} has {size}", it.shape);
+                Err(Error::new(ErrorKind::InvalidInput, text).context("pull failed"))
             }
-            _ if element <= 1 || (at.is_multiple_of(element) && len.is_multiple_of(element)) => {
-                return Ok(());
-            }
-            _ => format!("{len} bytes at offset {at} are not whole elements of {element} bytes"),
-        };
-        Err(Error::new(ErrorKind::InvalidInput, text))
+            _ => Ok(()),
+        }
+    }
+
+    /// The size of what it is an array of, or 1.
+    #[inline]
+    pub(crate) fn element(&self) -> u64 {
+        self.element.max(1)
     }
 
     /// Words that only atomics can reach.

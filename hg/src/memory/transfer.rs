@@ -45,6 +45,8 @@ struct Spec {
 
 struct Options {
     part: Selection,
+    /// Whether it is a pull with neither `at` nor `ranges`, which must fill a shape.
+    fills: bool,
     terms: Terms,
     /// Why it cannot start, if one of them says so.
     flaw: Option<Error>,
@@ -88,17 +90,23 @@ impl<B: Send + 'static> Transfer<B> {
     /// Begins at this offset of the local buffer.
     pub fn at(mut self, offset: u64) -> Self {
         self.options().part.at = offset;
+        self.options().fills = false;
         self
     }
 
     /// Moves only these ranges of the handle, each to or from its offset in the local buffer.
     /// They move in any order, so those of a pull must not overlap in that buffer.
     pub fn ranges(mut self, ranges: impl IntoIterator<Item = (Range<u64>, u64)>) -> Self {
-        let mut list = Vec::new();
-        let pushed =
-            ranges.into_iter().try_for_each(|range| list.try_reserve(1).map(|()| list.push(range)));
-        self.options().flaw = pushed.err().map(|_| out_of_memory(2 * size_of_val(&list[..])));
+        let (mut list, mut ranges) = (Vec::new(), ranges.into_iter());
+        // A shape can have more runs than any memory could list, and says so beforehand.
+        let count = ranges.size_hint().0;
+        let pushed = list.try_reserve_exact(count).and_then(|()| {
+            ranges.try_for_each(|range| list.try_reserve(1).map(|()| list.push(range)))
+        });
+        let wanted = count.max(2 * list.len()).saturating_mul(size_of::<(Range<u64>, u64)>());
+        self.options().flaw = pushed.err().map(|_| out_of_memory(wanted));
         self.options().part.ranges = Some(list);
+        self.options().fills = false;
         self
     }
 
@@ -161,7 +169,8 @@ impl Options {
         let method =
             if direction == Direction::Pull { config.pull_method } else { config.push_method };
         let part = Selection { method, checksum: config.checksum, ..Selection::default() };
-        Self { part, terms: context::terms(route.parent), flaw: None }
+        let fills = direction == Direction::Pull;
+        Self { part, fills, terms: context::terms(route.parent), flaw: None }
     }
 }
 
@@ -195,9 +204,12 @@ impl Spec {
     fn post(&self, direction: Direction, local: Box<Memory>) -> Result<Started<Box<Memory>>> {
         let (Self { route, handle, options }, defaults) =
             (self, Options::new(&self.route, direction));
-        let Options { part, terms, flaw } = options.as_deref().unwrap_or(&defaults);
-        let access =
-            flaw.clone().map_or_else(|| Access::copy(direction, handle, &local, part), Err);
+        let Options { part, fills, terms, flaw } = options.as_deref().unwrap_or(&defaults);
+        let access = match flaw {
+            Some(flaw) => Err(flaw.clone()),
+            None if *fills && let Err(misfit) = local.check_filled_by(handle) => Err(misfit),
+            None => Access::copy(direction, handle, &local, part),
+        };
         // Only this keeps the way to another owner until the transfer has its link.
         let owner = route.owner(handle);
         route.anchor.with_state(|state| {

@@ -120,6 +120,43 @@ pub fn wrong_shapes_and_sizes_are_errors_that_name_both(rig: &Rig) {
     pair.assert_idle();
 }
 
+pub fn shape_is_filled_in_parts_from_offset_zero_on(rig: &Rig) {
+    let pair = rig.pair();
+    let source = pair.server.expose_read(Array::new([1u32, 2])).unwrap();
+    let mut evens = Array::shaped([0u32; 8], Shape::strided(0, [(4, 2)]));
+    for offset in [0, 8] {
+        evens = pair.peer.pull(&source.handle(), evens).at(offset).wait().unwrap();
+    }
+    assert_eq!(*evens, [1, 0, 2, 0, 1, 0, 2, 0]);
+}
+
+pub fn ranges_move_whole_elements_however_they_cut_them(rig: &Rig) {
+    let (pair, pairs) = (rig.pair(), || Array::new([[1u8, 2], [3, 4]]));
+    let both = pair.server.expose_read_write([5, 6, 7, 8]).unwrap();
+    let pull = || pair.peer.pull(&both.handle().reader(), pairs());
+    let push = || pair.peer.push(pairs(), &both.handle().writer());
+    for halves in [vec![(0..1, 0), (1..2, 2)], vec![(0..2, 1)], vec![(0..1, 0), (1..2, 3)]] {
+        for transfer in [pull(), push()] {
+            let split = transfer.ranges(halves.clone()).wait();
+            refusal(split, ErrorKind::InvalidInput, "are not whole elements of 2 bytes");
+        }
+    }
+    let by_field = || [(0..1, 0), (1..2, 2), (2..3, 1), (3..4, 3)];
+    assert_eq!(*pull().ranges(by_field()).wait().unwrap(), [[5, 7], [6, 8]]);
+    assert_eq!(*pull().at(1).ranges([(0..2, 1)]).wait().unwrap(), [[1, 2], [5, 6]]);
+    push().ranges(by_field()).wait().unwrap();
+    assert_eq!(both.reclaim().wait(), Ok([1, 3, 2, 4]));
+}
+
+pub fn shape_with_more_runs_than_memory_could_list_is_refused_at_once(rig: &Rig) {
+    let pair = rig.pair();
+    let source = pair.server.expose_read([0; 8]).unwrap();
+    let runs = Shape::strided(0, [(1 << 60, 2)]).ranges::<u8>().unwrap();
+    let runs = runs.inspect(|run| assert!(run.1 < 1000, "this would take all of the memory"));
+    let refused = pair.peer.pull(&source.handle(), [0; 8]).ranges(runs).wait();
+    refusal(refused, ErrorKind::Exhausted, "memory");
+}
+
 pub fn scope_lends_several_pieces_and_outlasts_forgetting_and_a_panic(rig: &Rig) {
     let pair = rig.pair();
     serve_copy(&pair.server);

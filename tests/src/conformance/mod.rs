@@ -113,6 +113,9 @@ macro_rules! conformance_in {
                 shapes_on_either_side_agree_with_their_indices
                 parts_of_a_shape_and_a_shape_of_a_plain_handle_are_exact
                 wrong_shapes_and_sizes_are_errors_that_name_both
+                shape_is_filled_in_parts_from_offset_zero_on
+                ranges_move_whole_elements_however_they_cut_them
+                shape_with_more_runs_than_memory_could_list_is_refused_at_once
                 scope_lends_several_pieces_and_outlasts_forgetting_and_a_panic
                 foreign_memory_is_released_once_however_its_use_ends
                 read_write_handle_is_read_modified_and_written_in_one_call
