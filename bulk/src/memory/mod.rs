@@ -295,8 +295,23 @@ impl Memory {
         Some(unsafe { span.as_mut_slice() })
     }
 
+    /// Shows `look` a range of host memory, part by part. Short runs are packed first, as finding each
+    /// by itself would take far longer than copying it.
+    pub(crate) fn visit(&self, offset: u64, len: usize, mut look: impl FnMut(&[u8])) {
+        const PART: usize = 4096;
+        if !matches!(&self.storage, Storage::Strided(it) if it.run_len() < PART) {
+            return self.runs(offset, len).for_each(look);
+        }
+        let mut packed = [0; PART];
+        for at in (0..len).step_by(PART) {
+            let part = &mut packed[..PART.min(len - at)];
+            self.read(offset + at as u64, part);
+            look(part);
+        }
+    }
+
     /// The contiguous runs that make up a range of host memory.
-    pub(crate) fn runs(&self, mut offset: u64, mut len: usize) -> impl Iterator<Item = &[u8]> {
+    fn runs(&self, mut offset: u64, mut len: usize) -> impl Iterator<Item = &[u8]> {
         std::iter::from_fn(move || {
             let run = self.run(offset, len).filter(|run| !run.is_empty())?;
             (offset, len) = (offset + run.len() as u64, len - run.len());

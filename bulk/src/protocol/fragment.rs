@@ -443,10 +443,7 @@ impl Fragment {
         let mut hasher = self.checksum.then(crc32fast::Hasher::new)?;
         match &self.stage {
             Some(stage) => hasher.update(&stage[..self.len]),
-            None => self
-                .memory(resources)?
-                .runs(self.offset(), self.len)
-                .for_each(|it| hasher.update(it)),
+            None => self.memory(resources)?.visit(self.offset(), self.len, |it| hasher.update(it)),
         }
         Some(hasher.finalize().into())
     }
