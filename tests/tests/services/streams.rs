@@ -137,25 +137,27 @@ fn handler_that_holds_the_only_place_gets_an_item_that_waits_on_another_core() {
         });
         builder.listen("tcp://127.0.0.1:0").cores(cores).build().unwrap()
     };
-    let (source, reader, senders) = (engine(1), engine(3), Arc::new(Mutex::new(Vec::new())));
-    let list = senders.clone();
-    source.register_stream(EVENTS, async move |it, ()| Ok(list.lock().unwrap().push(it))).unwrap();
-    // Threads get cores in turn.
-    let subscribe = || reader.peer(source.addr()).unwrap().subscribe(EVENTS, &()).wait().unwrap();
-    let streams = (0..6).map(|_| std::thread::scope(|it| it.spawn(subscribe).join().unwrap()));
-    let streams = Arc::new(Mutex::new(Vec::from_iter(streams)));
-    let read = async move |call: petasos::Call, ()| {
-        let mut items = streams.lock().unwrap().pop().unwrap();
-        senders.lock().unwrap().pop().unwrap().try_send(&Bytes::from("item"))?;
-        while call.engine().status().queues.waiting_for_place == 0 {
-            call.engine().sleep(SECOND / 50).await?;
-        }
-        Ok(items.next().await?)
-    };
-    reader.register(READ, read).unwrap();
-    let peer = source.peer(reader.addr()).unwrap();
+    // Each round has new engines. Just after a handler has waited, the next item may need no place.
     for _ in 0..6 {
-        assert_eq!(peer.call(READ, &()).timeout(PATIENCE).wait(), Ok(Some("item".into())));
+        let (source, reader, sender) = (engine(1), engine(3), Arc::new(Mutex::new(None)));
+        let slot = sender.clone();
+        let keep = async move |it, ()| Ok(*slot.lock().unwrap() = Some(it));
+        source.register_stream(EVENTS, keep).unwrap();
+        // Threads get cores in turn.
+        let subscribe = || reader.peer(source.addr()).unwrap().subscribe(EVENTS, &()).wait();
+        let stream = std::thread::scope(|it| it.spawn(subscribe).join().unwrap()).unwrap();
+        let stream = Arc::new(Mutex::new(Some(stream)));
+        let read = async move |call: petasos::Call, ()| {
+            let mut items = stream.lock().unwrap().take().unwrap();
+            sender.lock().unwrap().take().unwrap().try_send(&Bytes::from("item"))?;
+            while call.engine().status().queues.waiting_for_place == 0 {
+                call.engine().sleep(SECOND / 50).await?;
+            }
+            Ok(items.next().await?)
+        };
+        reader.register(READ, read).unwrap();
+        let call = source.peer(reader.addr()).unwrap().call(READ, &()).timeout(PATIENCE);
+        assert_eq!(call.wait(), Ok(Some("item".into())));
     }
 }
 
