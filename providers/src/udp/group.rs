@@ -5,6 +5,7 @@
 //! connected to itself, and gets no packets.
 
 use std::io;
+use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd};
 
@@ -58,9 +59,16 @@ fn guard(at: SocketAddr) -> io::Result<Guard> {
 }
 
 fn steer(socket: &Socket, program: &[libc::sock_filter]) -> io::Result<()> {
-    let program = libc::sock_fprog { len: program.len() as _, filter: program.as_ptr().cast_mut() };
+    // The kernel is given the padding too. That is zeroed in place, as a move would not keep it.
+    let mut header = MaybeUninit::<libc::sock_fprog>::uninit();
+    // SAFETY: it is ours to write, and zeros are an empty program.
+    let fields = unsafe {
+        header.as_mut_ptr().write_bytes(0, 1);
+        header.assume_init_mut()
+    };
+    (fields.len, fields.filter) = (program.len() as _, program.as_ptr().cast_mut());
     let (fd, option) = (socket.as_fd().as_raw_fd(), libc::SO_ATTACH_REUSEPORT_CBPF);
-    let (value, len) = ((&raw const program).cast(), size_of_val(&program) as _);
+    let (value, len) = (header.as_ptr().cast(), size_of_val(&header) as _);
     // SAFETY: the kernel only reads the program, which has the stated length.
     let result = unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, option, value, len) };
     if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
