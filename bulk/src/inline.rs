@@ -51,6 +51,11 @@ pub fn receiving_inline<R>(task: Task, decode: impl FnOnce() -> R) -> R {
     with(&RECEIVER, task, decode)
 }
 
+/// The task of the message that is being decoded.
+pub fn receiver() -> Task {
+    RECEIVER.get()
+}
+
 /// A copy of read-only `memory` for its handles to carry, if it has at most `limit` bytes.
 pub fn inline_copy(memory: &Memory, limit: u64) -> Option<Vec<u8>> {
     let small = !memory.is_writable() && memory.size() <= limit.min(16 * MESSAGE_BUDGET);

@@ -21,7 +21,7 @@ pub use crate::access::{Access, Selection, Summary};
 pub use crate::config::BulkConfig;
 pub use crate::handle::{Handle, RemoteAtomics, RemoteRead, RemoteReadWrite, RemoteWrite, Typed};
 pub use crate::ids::{LinkId, OperationId};
-pub use crate::inline::{Task, carrying_inline, inline_copy, receiving_inline};
+pub use crate::inline::{Task, carrying_inline, inline_copy, receiver, receiving_inline};
 pub use crate::key::Key;
 pub use crate::offers::Offers;
 pub use crate::plan::Method;

@@ -40,7 +40,7 @@ pub fn run(args: Args) -> Outcome {
     let arguments: serde_json::Value = serde_json::from_str(&args.json).map_err(|error| {
         usage(format!("the arguments are not JSON: {error}; put text in quotes, as in '\"name\"'"))
     })?;
-    let rpc = Rpc::<_, rmpv::Value, Failure>::new(args.rpc.leak()).named();
+    let rpc = Rpc::<_, rmpv::Value, Failure>::with_name(&args.rpc).named();
     let client = args.client.client(&args.target)?;
     let call =
         || client.server.call(rpc.service(args.service).version(args.rpc_version), &arguments);

@@ -88,6 +88,7 @@ pub use petasos_providers::{
 };
 
 pub use crate::bytes::Bytes;
+pub use crate::codec::Undecoded;
 pub use crate::config::Config;
 pub use crate::counters::Counters;
 pub use crate::engine::{

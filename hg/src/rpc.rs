@@ -1,13 +1,16 @@
 //! The definition of an RPC, and how a request names it.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::marker::PhantomData;
+use std::sync::Mutex;
 
 use petasos_na::Error;
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::codec::Encoding;
+use crate::mutex::lock;
 
 /// A remote procedure with arguments `A`, reply `R` and application error `E`.
 ///
@@ -80,6 +83,16 @@ impl<A, R, E> Rpc<A, R, E> {
             max_calls: None,
             types: PhantomData,
         }
+    }
+
+    /// The same, for a name that is known only at run time. Each different name is kept until the
+    /// process ends, so do not pass on names that a peer chose.
+    pub fn with_name(name: &str) -> Self {
+        static NAMES: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+        let mut names = lock(&NAMES);
+        let name = names.get(name).copied().unwrap_or_else(|| name.to_owned().leak());
+        names.insert(name);
+        Self::new(name)
     }
 
     /// The same RPC at another version. A server answers only the versions that it has registered,

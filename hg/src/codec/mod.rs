@@ -5,14 +5,19 @@ mod named;
 mod positional;
 #[cfg(test)]
 mod tests;
+mod undecoded;
+
+use std::any::TypeId;
+use std::marker::PhantomData;
 
 use petasos_na::provider::printable;
 use petasos_na::{Error, ErrorKind, Payload, Result};
 use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, DeserializeSeed};
 
 use self::guard::NO_MEMORY;
 pub(crate) use self::guard::owned;
+pub use self::undecoded::Undecoded;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Encoding {
@@ -33,16 +38,41 @@ impl Encoding {
     /// Decodes all of `bytes`, which are not trusted.
     #[inline]
     pub fn decode<T: DeserializeOwned>(self, bytes: &[u8]) -> Result<T> {
-        match self {
-            Self::Positional => positional::decode(bytes),
-            Self::Named => named::decode(bytes),
+        if typeid::of::<T>() == TypeId::of::<Undecoded>() {
+            return Undecoded::disguised(self, bytes);
         }
+        match self.decode_first(PhantomData, bytes)? {
+            (value, used) if used == bytes.len() => Ok(value),
+            (_, used) => Err(left_over(bytes.len() - used)),
+        }
+    }
+
+    /// Decodes the value that `bytes` begin with, and says how many it took.
+    #[inline]
+    fn decode_first<'de, S: DeserializeSeed<'de>>(
+        self,
+        seed: S,
+        bytes: &'de [u8],
+    ) -> Result<(S::Value, usize)> {
+        match self {
+            Self::Positional => positional::decode(seed, bytes),
+            Self::Named => named::decode(seed, bytes).map(|value| (value, bytes.len())),
+        }
+    }
+
+    fn from_code(code: u8) -> Option<Self> {
+        [Self::Positional, Self::Named].into_iter().find(|it| *it as u8 == code)
     }
 }
 
 #[cold]
 fn no_memory() -> Error {
     Error::new(ErrorKind::Exhausted, NO_MEMORY)
+}
+
+#[cold]
+fn left_over(count: usize) -> Error {
+    mismatch(&format!("{count} bytes are left over"))
 }
 
 fn cut_short() -> Error {

@@ -1,11 +1,10 @@
 //! The named-field encoding: MessagePack, with a map for each struct.
 
 use std::io;
-use std::marker::PhantomData;
 
 use petasos_na::{Error, ErrorKind, Payload, Result};
 use rmp_serde::{Deserializer, decode, encode};
-use serde::de::{DeserializeOwned, DeserializeSeed};
+use serde::de::DeserializeSeed;
 use serde::{Deserialize, Serialize};
 
 use super::guard::{Budget, Guarded, MAX_DEPTH};
@@ -32,12 +31,11 @@ pub(super) fn encode<T: Serialize>(value: &T, payload: &mut Payload) -> Result<(
 }
 
 #[inline(never)]
-pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+pub(super) fn decode<'de, S: DeserializeSeed<'de>>(seed: S, bytes: &'de [u8]) -> Result<S::Value> {
     let (budget, mut input) = (Budget::new(bytes.len()), Deserializer::from_read_ref(bytes));
     // The guard does not see what is passed over.
     input.set_max_depth(usize::from(MAX_DEPTH) + 2);
-    let value =
-        Guarded::new(PhantomData::<T>, &budget).deserialize(&mut input).map_err(undecodable)?;
+    let value = Guarded::new(seed, &budget).deserialize(&mut input).map_err(undecodable)?;
     // Only at the end of the input can a further value have no first byte.
     match bool::deserialize(&mut input) {
         Err(decode::Error::InvalidMarkerRead(_)) => Ok(value),

@@ -1,13 +1,11 @@
 //! The positional encoding: bincode's format, with fixed-width little-endian integers.
 
-use std::marker::PhantomData;
-
 use bincode::config::{Configuration, Fixint, LittleEndian};
 use bincode::enc::write::Writer;
 use bincode::error::{DecodeError, EncodeError};
 use petasos_na::{Error, ErrorKind, Payload, Result};
 use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::de::DeserializeSeed;
 
 use super::guard::{Budget, Guarded};
 use super::{cut_short, mismatch, no_memory};
@@ -38,19 +36,13 @@ fn unencodable(error: EncodeError) -> Error {
 }
 
 #[inline]
-pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+pub(super) fn decode<'de, S: DeserializeSeed<'de>>(
+    seed: S,
+    bytes: &'de [u8],
+) -> Result<(S::Value, usize)> {
     let budget = Budget::new(bytes.len());
-    let seed = Guarded::new(PhantomData::<T>, &budget);
-    match bincode::serde::seed_decode_from_slice(seed, bytes, FORMAT) {
-        Ok((value, used)) if used == bytes.len() => Ok(value),
-        Ok((_, used)) => Err(left_over(bytes.len() - used)),
-        Err(error) => Err(undecodable(error)),
-    }
-}
-
-#[cold]
-fn left_over(count: usize) -> Error {
-    mismatch(&format!("{count} bytes are left over"))
+    let seed = Guarded::new(seed, &budget);
+    bincode::serde::seed_decode_from_slice(seed, bytes, FORMAT).map_err(undecodable)
 }
 
 #[cold]
