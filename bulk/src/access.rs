@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 
 use petasos_na::provider::{Direct, Direction};
 use petasos_na::{Error, ErrorKind, Result, Size};
@@ -10,7 +11,8 @@ use smallvec::{SmallVec, smallvec};
 use crate::handle::Handle;
 use crate::inline::Task;
 use crate::key::Key;
-use crate::memory::{AtomicOp, Memory};
+use crate::memory::{AtomicOp, Memory, MemoryKind};
+use crate::mercury::{self, Descriptor};
 use crate::plan::{Facts, Method};
 
 /// One contiguous part of a transfer: its offset on each side, and its length.
@@ -41,6 +43,8 @@ pub struct Access {
     pub(crate) owner: u64,
     pub(crate) key: Key,
     pub(crate) action: Action,
+    /// In place of those two, if the handle is one of Mercury's.
+    pub(crate) descriptor: Option<Arc<Descriptor>>,
 }
 
 #[derive(Clone, Debug)]
@@ -89,7 +93,7 @@ impl Access {
         operands: [u64; 2],
     ) -> Self {
         let action = Action::Atomic { op, width, offset, operands };
-        Self { owner: handle.owner(), key: handle.key(), action }
+        Self { owner: handle.owner(), key: handle.key(), action, descriptor: None }
     }
 
     /// Moves bytes between `handle` and `local`. Each range is checked against both.
@@ -102,6 +106,9 @@ impl Access {
     ) -> Result<Self> {
         let checked = || {
             local.check()?;
+            handle
+                .descriptor()
+                .map_or(Ok(()), |it| check_for_mercury(it, direction, local, part))?;
             let mut extents = extents(direction, handle, local.size(), part)?;
             if local.element() > 1 {
                 check_whole(&mut extents, local.element())?;
@@ -115,7 +122,8 @@ impl Access {
         let (local, remote) = (local.kind(), handle.kind());
         let facts = Facts { direction, len, local, remote, carried: false, forced: part.method };
         let action = Action::Copy { extents, checksum: part.checksum, facts };
-        Ok(Self { owner: handle.owner(), key: handle.key(), action })
+        let descriptor = handle.descriptor().cloned();
+        Ok(Self { owner: handle.owner(), key: handle.key(), action, descriptor })
     }
 
     /// Does a pull here and now, if its bytes came with `handle` for `task` and the plan for a link
@@ -183,6 +191,31 @@ fn extents(
         check_disjoint(&mut all)?;
     }
     Ok(all)
+}
+
+/// The owner takes no part in such a transfer, so the fabric must be able to do all of it.
+#[cold]
+fn check_for_mercury(
+    descriptor: &Descriptor,
+    direction: Direction,
+    local: &Memory,
+    part: &Selection,
+) -> Result<()> {
+    let pull = direction == Direction::Pull;
+    let one_sided = if pull { Method::DirectGet } else { Method::DirectPut };
+    let lacks = if !descriptor.allows(mercury::needed_for(direction)) {
+        let text = format!("the memory is not exposed for {}", if pull { "read" } else { "write" });
+        return Err(Error::new(ErrorKind::PermissionDenied, text));
+    } else if local.kind() != MemoryKind::Host {
+        "cannot reach a file or a device; go through a pool, with pull_chunks or push_chunks"
+    } else if part.checksum {
+        "have no checksum"
+    } else if part.method.is_some_and(|forced| forced != one_sided) {
+        "are one-sided, and another method is forced"
+    } else {
+        return Ok(());
+    };
+    Err(Error::new(ErrorKind::Unsupported, format!("transfers with Mercury's handles {lacks}")))
 }
 
 /// Extents may share an element, as its fields do, if they leave none of it out. This then sorts them.

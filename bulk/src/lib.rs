@@ -11,6 +11,7 @@ mod ids;
 mod inline;
 mod key;
 pub mod memory;
+pub mod mercury;
 mod offers;
 mod plan;
 mod pool;

@@ -36,6 +36,7 @@
 //! | use several servers | [`Group`], [`Broadcast`] |
 //! | reply with a stream | [`EngineHandle::register_stream`], [`Peer::subscribe`] |
 //! | see what a server does | [`status`], [`EngineHandle::stats`], [`TraceContext`] |
+//! | talk to Mercury, Margo or Thallium | [`mercury`] |
 //! | test with faults | [`Sim`] |
 //!
 //! # Stability
@@ -51,12 +52,14 @@ mod bytes;
 mod codec;
 mod config;
 mod counters;
+mod dialect;
 mod engine;
 mod envelope;
 mod error;
 mod group;
 mod limits;
 mod memory;
+pub mod mercury;
 mod message;
 #[cfg(feature = "metrics")]
 pub mod metrics;

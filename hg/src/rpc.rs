@@ -10,6 +10,7 @@ use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::codec::Encoding;
+use crate::dialect::{Alias, DEFAULT_PROVIDER, Dialect};
 use crate::mutex::lock;
 
 /// A remote procedure with arguments `A`, reply `R` and application error `E`.
@@ -30,6 +31,8 @@ pub struct Rpc<A, R, E = Error> {
     idempotent: bool,
     encoding: Encoding,
     max_calls: Option<usize>,
+    /// How it is called on Mercury's wire, and at which of Margo's providers.
+    mercury: (Dialect, u16),
     types: PhantomData<Types<A, R, E>>,
 }
 
@@ -81,6 +84,7 @@ impl<A, R, E> Rpc<A, R, E> {
             encoding: Encoding::Positional,
             idempotent: false,
             max_calls: None,
+            mercury: (Dialect::Margo, DEFAULT_PROVIDER),
             types: PhantomData,
         }
     }
@@ -104,10 +108,18 @@ impl<A, R, E> Rpc<A, R, E> {
     }
 
     /// The same RPC in another instance of its service. One engine can serve many instances, each
-    /// with its own handlers.
+    /// with its own handlers. To Margo, this is the provider's id.
     #[must_use]
     pub const fn service(mut self, id: u16) -> Self {
-        self.header.service = U16::new(id);
+        (self.header.service, self.mercury.1) = (U16::new(id), id);
+        self
+    }
+
+    /// The same RPC, as another library than Margo has it. It matters only at a
+    /// [`mercury+`](crate::mercury) address.
+    #[must_use]
+    pub const fn dialect(mut self, dialect: Dialect) -> Self {
+        self.mercury.0 = dialect;
         self
     }
 
@@ -163,6 +175,16 @@ impl<A, R, E> Rpc<A, R, E> {
         self.header
     }
 
+    /// How it is called on Mercury's wire.
+    pub(crate) fn alias(&self) -> Alias {
+        self.mercury.0.alias(self.name, self.mercury.1)
+    }
+
+    /// How its handler can be called there.
+    pub(crate) fn aliases(&self) -> Vec<Alias> {
+        self.mercury.0.aliases(self.name, self.header.service.get())
+    }
+
     pub(crate) const fn limit(&self) -> Option<usize> {
         self.max_calls
     }
@@ -173,8 +195,8 @@ impl<A, R, E> Rpc<A, R, E> {
 
     /// The same RPC with other types.
     pub(crate) const fn cast<B, S, F>(self) -> Rpc<B, S, F> {
-        let Self { name, header, encoding, idempotent, max_calls, .. } = self;
-        Rpc { name, header, encoding, idempotent, max_calls, types: PhantomData }
+        let Self { name, header, encoding, idempotent, max_calls, mercury, .. } = self;
+        Rpc { name, header, encoding, idempotent, max_calls, mercury, types: PhantomData }
     }
 
     /// The same RPC as the vehicle of another, with the name that its errors show, and whether it may

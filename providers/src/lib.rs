@@ -20,7 +20,9 @@ mod tcp;
 mod testing;
 mod udp;
 
-pub use fabric::{FabricConfig, FabricProvider, FabricReport, fabric_report};
+pub use fabric::{
+    FabricConfig, FabricProvider, FabricReport, MercuryConfig, fabric_report, read_mercury_name,
+};
 pub use gni::GniConfig;
 pub use shm::ShmConfig;
 pub use table::{Table, TransportConfig, return_endpoint};

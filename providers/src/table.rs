@@ -2,11 +2,11 @@
 
 use std::net::SocketAddr;
 
-use petasos_na::provider::{Endpoint, Provider, Reach, Role, Route, Transports};
+use petasos_na::provider::{Endpoint, Provider, Reach, Role, Route, Transports, is_mercury};
 use petasos_na::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::fabric::{self, FabricConfig};
+use crate::fabric::{self, FabricConfig, MercuryConfig};
 use crate::gni::{self, GniConfig};
 use crate::loopback::{self, Loopback};
 use crate::shm::{self, Shm, ShmConfig};
@@ -14,7 +14,18 @@ use crate::{host, sim, tcp::Tcp, udp};
 
 /// The schemes that an error suggests.
 const SCHEMES: &[&str] = &[
-    "shm", "tcp", "udp", "verbs+rc", "verbs+ud", "ofi+tcp", "ofi+shm", "gni+shm", "gni+tcp", "sim",
+    "shm",
+    "tcp",
+    "udp",
+    "verbs+rc",
+    "verbs+ud",
+    "ofi+tcp",
+    "ofi+shm",
+    "gni+shm",
+    "gni+tcp",
+    "sim",
+    "mercury+ofi+tcp",
+    "mercury+ofi+verbs",
 ];
 
 /// The settings of each transport that has any.
@@ -28,6 +39,8 @@ pub struct TransportConfig {
     pub fabric: FabricConfig,
     /// `gni+shm://` and `gni+tcp://`.
     pub gni: GniConfig,
+    /// `mercury+ofi+PROVIDER://`.
+    pub mercury: MercuryConfig,
 }
 
 /// Every transport that Petasos has.
@@ -36,13 +49,19 @@ pub struct Table {
     config: TransportConfig,
     spinning: bool,
     bulk_window: u64,
+    has_secret: bool,
 }
 
 impl Table {
     /// The table, with these settings. Some transports can make use of an engine that is always
     /// `spinning`, and some size their buffers by its `bulk_window`.
     pub fn new(config: TransportConfig, spinning: bool, bulk_window: u64) -> Self {
-        Self { config, spinning, bulk_window }
+        Self { config, spinning, bulk_window, has_secret: false }
+    }
+
+    /// The same, for an engine that may have a secret.
+    pub fn with_secret(self, has_secret: bool) -> Self {
+        Self { has_secret, ..self }
     }
 
     /// The routes on the endpoint's own transport.
@@ -58,11 +77,19 @@ impl Table {
                 Ok(vec![route("shm", shm::name(endpoint, role)?, Reach::Host)])
             }
             scheme if fabric::handles(scheme) => {
+                if is_mercury(endpoint) {
+                    self.config.mercury.check(self.has_secret)?;
+                }
                 fabric::resolve(endpoint, role, &self.config.fabric)
             }
             "gni+tcp" => over_ip("gni+tcp", Reach::Stream),
             "gni+shm" => Ok(vec![route("gni+shm", shm::name(endpoint, role)?, Reach::Host)]),
             sim::SCHEME => sim::resolve(endpoint, role),
+            _ if is_mercury(endpoint) => {
+                let text =
+                    "Mercury's protocol is spoken only over libfabric, as in mercury+ofi+tcp://";
+                Err(Error::new(ErrorKind::Unsupported, text))
+            }
             _ => Err(unknown_scheme(endpoint)),
         }
     }
@@ -92,9 +119,12 @@ impl Transports for Table {
             "tcp" => Box::new(Tcp::new()?),
             "udp" => udp::open()?,
             "shm" => Box::new(Shm::new(&self.config.shm)?.spinning(self.spinning)),
-            scheme if fabric::handles(scheme) => {
-                fabric::open(route, &self.config.fabric, self.spinning, self.bulk_window)?
-            }
+            scheme if fabric::handles(scheme) => fabric::open(
+                route,
+                (&self.config.fabric, &self.config.mercury),
+                self.spinning,
+                self.bulk_window,
+            )?,
             "gni+tcp" => gni::over_frames(Box::new(Tcp::new()?), self.config.gni.bounce_buffers)?,
             "gni+shm" => {
                 gni::over_shm(Shm::new(&self.config.shm)?, self.config.gni.bounce_buffers)?

@@ -8,14 +8,15 @@ use std::sync::{Arc, Weak};
 
 use petasos_na::{Error, ErrorKind, Result};
 use serde::de::{self, SeqAccess, Visitor};
-use serde::ser::Serializer;
+use serde::ser::{self, Serialize, Serializer};
 use zerocopy::little_endian::{U16, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 pub use self::typed::{RemoteAtomics, RemoteRead, RemoteReadWrite, RemoteWrite, Typed};
 use crate::inline::{self, Task};
 use crate::key::{Key, Permission};
 use crate::memory::MemoryKind;
+use crate::mercury::{self, Descriptor, Wanted};
 use crate::offers::{Offer, Offers};
 
 const VERSION: u8 = 1;
@@ -41,6 +42,8 @@ pub struct Handle {
     with_data: Option<Weak<[u8]>>,
     /// Whether a request that carries it without data is to bring a grant. That is so only there too.
     offered: bool,
+    /// Where its memory lies, if it is a handle of Mercury's. Its head then has only a range.
+    descriptor: Option<Arc<Descriptor>>,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -84,7 +87,31 @@ impl Handle {
             addr_len: (addr.len() as u16).into(),
         };
         let bytes = [head.as_bytes(), addr.as_bytes()].concat().into();
-        Self { bytes, carried_for: Task::NONE, with_data: None, offered: false }
+        Self::of_bytes(bytes, Task::NONE)
+    }
+
+    #[inline]
+    fn of_bytes(bytes: Arc<[u8]>, carried_for: Task) -> Self {
+        Self { bytes, carried_for, with_data: None, offered: false, descriptor: None }
+    }
+
+    /// The handle that an `hg_bulk_t` stands for. What it allows is checked when it is used.
+    pub fn from_mercury(bytes: &[u8]) -> Result<Self, &'static str> {
+        let descriptor = Descriptor::read(bytes)?;
+        let (kind, len) = (MemoryKind::Host as u8, descriptor.size().into());
+        let (head, task) = (
+            Head { kind, len, ..Head::new_zeroed() },
+            inline::receiver_of(descriptor.data().len()),
+        );
+        let data = if task == Task::NONE { &[] } else { descriptor.data() };
+        let handle = Self::of_bytes([head.as_bytes(), data].concat().into(), task);
+        Ok(Self { descriptor: Some(Arc::new(descriptor)), ..handle })
+    }
+
+    /// Where its memory lies, if it is a handle of Mercury's.
+    #[inline]
+    pub fn descriptor(&self) -> Option<&Arc<Descriptor>> {
+        self.descriptor.as_ref()
     }
 
     /// Says what goes with a request that carries it, or a slice of it: a grant if it is `offered`, or
@@ -121,8 +148,9 @@ impl Handle {
         self.head().key
     }
 
+    /// The number of its bytes.
     #[inline]
-    pub(crate) fn size(&self) -> u64 {
+    pub fn size(&self) -> u64 {
         self.head().len.get()
     }
 
@@ -171,11 +199,14 @@ impl Handle {
         let head = Head { key, narrowed, offset: offset.into(), len: len.into(), ..*whole };
         let data = part(&self.bytes[whole.bare_len()..], offset - whole.offset.get(), len);
         let bytes = [head.as_bytes(), self.addr_bytes(), data].concat().into();
-        Ok(Self { bytes, with_data: self.with_data.clone(), ..*self })
+        Ok(Self { bytes, ..self.clone() })
     }
 
     #[inline]
     fn serialize<S: Serializer>(&self, purpose: Purpose, to: S) -> Result<S::Ok, S::Error> {
+        if mercury::is_in_message() | self.descriptor.is_some() {
+            return self.serialize_for_mercury(purpose, to);
+        }
         let (head, whole) = (self.head(), self.what_goes_with_it(purpose));
         let bare = head.bare_len();
         match whole.as_deref() {
@@ -190,6 +221,30 @@ impl Handle {
                 )
             }
         }
+    }
+
+    #[cold]
+    fn serialize_for_mercury<S: Serializer>(
+        &self,
+        purpose: Purpose,
+        to: S,
+    ) -> Result<S::Ok, S::Error> {
+        let Head { key, offset, len, .. } = *self.head();
+        let access = match (&self.descriptor, purpose) {
+            _ if !mercury::is_in_message() => {
+                Err("a handle of Mercury's can be passed on only at a mercury+ address")
+            }
+            (Some(whole), _) if whole.size() == len.get() => {
+                return to.serialize_bytes(whole.as_bytes());
+            }
+            (Some(_), _) => Err("a handle of Mercury's can be passed on only whole"),
+            (None, Purpose::Read) => Ok(mercury::READ),
+            (None, Purpose::Write) => Ok(mercury::WRITE),
+            (None, Purpose::ReadWrite) => Ok(mercury::READ | mercury::WRITE),
+            (None, _) => Err("RemoteAtomics has no layout in Mercury's messages"),
+        };
+        let wanted = Wanted { key, offset, len, access: access.map_err(ser::Error::custom)? };
+        to.serialize_newtype_struct(mercury::WANTED, &AsBytes(wanted.as_bytes()))
     }
 
     /// The whole exposure's handle with its data, if the message that is being encoded takes this one's
@@ -213,6 +268,9 @@ impl Handle {
     }
 
     fn decode(purpose: Purpose, bytes: &[u8]) -> Result<Self, String> {
+        if mercury::is_in_message() {
+            return Self::from_mercury(bytes).map_err(String::from);
+        }
         if let Some(version) = bytes.first().filter(|version| **version != VERSION) {
             return Err(format!(
                 "the handle has version {version}, and this side knows version {VERSION}"
@@ -233,7 +291,15 @@ impl Handle {
         }
         let task = inline::receiver_of(data.len());
         let kept = if task == Task::NONE { &bytes[..head.bare_len()] } else { bytes };
-        Ok(Self { bytes: kept.into(), carried_for: task, with_data: None, offered: false })
+        Ok(Self::of_bytes(kept.into(), task))
+    }
+}
+
+struct AsBytes<'a>(&'a [u8]);
+
+impl Serialize for AsBytes<'_> {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_bytes(self.0)
     }
 }
 

@@ -9,6 +9,7 @@ use super::frames::{ListedRange, MAX_DIRECT, MAX_IN_MESSAGES, MAX_LISTED};
 use super::staging::Ranges;
 use crate::access::Extent;
 use crate::memory::Memory;
+use crate::mercury::Descriptor;
 use crate::plan::{Facts, Way};
 
 /// In a transfer of more pieces than this, the short ones go in lists even if they have a grant.
@@ -63,6 +64,23 @@ impl Cutter {
             facts.trace(method, "a grant came with the call");
         }
         Some(Cut { borrowed: Some(borrowed), ..self.take(whole, Way::Ask(0), len) })
+    }
+
+    /// The next fragment, if there is one, of a handle that holds its grants.
+    pub fn cut_described(
+        &mut self,
+        extents: &[Extent],
+        memory: &Memory,
+        direct: Direct,
+        descriptor: &Descriptor,
+    ) -> Option<Cut> {
+        self.extent += extents[self.extent..].iter().take_while(|it| it.len == 0).count();
+        let whole = extents.get(self.extent)?;
+        let (grant, run) = descriptor.find(whole.remote + self.done)?;
+        let limit = (whole.len - self.done).min(run).min(direct.max_advance as u64);
+        let len = memory.locate(whole.local + self.done, limit as usize)?.1.len();
+        let borrowed = Some(Borrowed { number: u16::MAX, grant, len: run });
+        Some(Cut { borrowed, ..self.take(whole, Way::Ask(0), len) })
     }
 
     /// Cuts `len` bytes off the current extent.

@@ -35,6 +35,8 @@ pub struct Path {
     pub incarnation: u64,
     /// Whether both ends know fragments that are lists of ranges.
     pub lists: bool,
+    /// Whether its far end speaks Mercury's protocol, and so none of these frames.
+    pub mercury: bool,
 }
 
 /// Names one side of a fragment.
@@ -60,8 +62,8 @@ pub enum Event {
     Failed(OperationId, Error, bool),
     /// A fragment's region was retired: call [`Transfers::interrupt`](super::Transfers::interrupt).
     Interrupt(FragmentId),
-    /// The pull of a parcel on this link has ended. The flag says whether that is a reply.
-    Fetched(LinkId, bool, Result<Vec<u8>>),
+    /// The pull of a parcel on this link has ended. The number is that which it was begun with.
+    Fetched(LinkId, u64, Result<Vec<u8>>),
     /// Memory is to be registered, outside the lock.
     Register(RegistrationJob),
     /// This core has a mirror of a region that was retired: call its
@@ -75,16 +77,16 @@ pub enum Event {
 /// The transfers that pull parcels. They are no operations of the engine's, so they end otherwise.
 #[derive(Default)]
 pub(super) struct Fetches {
-    open: BTreeMap<OperationId, (LinkId, bool)>,
+    open: BTreeMap<OperationId, (LinkId, u64)>,
     count: u64,
 }
 
 impl Fetches {
     /// An id that the engine never issues.
-    pub fn add(&mut self, link: LinkId, is_reply: bool) -> OperationId {
+    pub fn add(&mut self, link: LinkId, number: u64) -> OperationId {
         self.count += 1;
         let id = OperationId::from_raw(OpId::private(self.count).raw());
-        self.open.insert(id, (link, is_reply));
+        self.open.insert(id, (link, number));
         id
     }
 
@@ -95,12 +97,12 @@ impl Fetches {
         else {
             return event;
         };
-        let Some((link, is_reply)) = self.open.remove(&id) else { return event };
+        let Some((link, number)) = self.open.remove(&id) else { return event };
         let bytes = match event {
             Event::Released(_, memory) => take_back(memory),
             Event::Failed(_, cause, _) => Err(cause),
             _ => Err(Error::new(ErrorKind::Quarantined, "its buffer could not be deregistered")),
         };
-        Event::Fetched(link, is_reply, bytes)
+        Event::Fetched(link, number, bytes)
     }
 }

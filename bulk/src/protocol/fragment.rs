@@ -59,8 +59,16 @@ impl Context<'_> {
         let memory = self.resources.regions.get(place.0);
         let direct = memory.and_then(|it| self.resources.direct_access(self.path.direct, it).ok());
         // A peer writes one-sidedly only where revoking is a real fence.
-        if direct.is_some_and(|direct| !is_put || direct.put && direct.fence == Fence::Revoke) {
-            self.resources.regions.registration(place, access, (self.path, rma), now)
+        // One of Mercury's lends its memory on its own terms, and there is no other way to it.
+        if direct.is_some_and(|direct| !is_put || direct.put && direct.fence == Fence::Revoke)
+            || self.path.mercury && !lending
+        {
+            self.resources.regions.registration(
+                (place.0, place.1, None),
+                access,
+                (self.path, rma),
+                now,
+            )
         } else {
             Poll::Ready(None)
         }
@@ -187,6 +195,10 @@ impl Fragment {
     /// Moves it in messages after all, and tells the peer to unless that was the peer's idea. One that
     /// could not use an advance grant asks the owner first.
     pub fn fall_back(&mut self, tell: bool, cx: &mut Context<'_>) -> Result<()> {
+        if cx.path.mercury {
+            let text = "the local buffer could not be registered; see the log, and \"ulimit -l\"";
+            return Err(Error::new(ErrorKind::Exhausted, text));
+        }
         if let Some(place) = self.unannounced.take() {
             let flags = flags::ASK | (u8::from(self.direction == Direction::Push) * flags::PUSH);
             let head = Head::new(frames::OPEN, flags, self.id.slot, self.len as u32);

@@ -15,6 +15,8 @@
 //! advance    LEND with the request, (the requester's GETs or PUTs), RETURN before the reply
 //! ```
 //!
+//! So it is with a handle of Mercury's, which holds its grants. [`Loans`] is the owner's side of that.
+//!
 //! Either side can answer a one-sided way with `DECLINE`, and the fragment goes in messages. Both
 //! sides pin their memory for it, and memory goes back to its user when no pin is left.
 //!
@@ -28,6 +30,7 @@ mod events;
 mod fragment;
 mod frames;
 mod lender;
+mod loans;
 mod owner;
 mod parcel;
 mod regions;
@@ -53,6 +56,7 @@ use self::fragment::{Context, Fragment, Queues, Step};
 pub use self::frames::LEND;
 use self::frames::Side;
 use self::lender::Lender;
+pub use self::loans::{Loan, Loans, Terms};
 use self::owner::Owner;
 pub use self::parcel::Parcel;
 pub use self::regions::{RegionId, RegistrationJob};

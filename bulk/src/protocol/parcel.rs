@@ -1,5 +1,7 @@
 //! Parcels: the bytes of a long message, which its sender exposes and its receiver pulls.
 
+use std::ops::Range;
+
 use petasos_na::provider::Direction;
 use petasos_na::{Payload, Result, out_of_memory};
 use zerocopy::FromZeros;
@@ -10,7 +12,7 @@ use super::resources::Resources;
 use crate::access::{Access, Selection};
 use crate::handle::Handle;
 use crate::key::{Key, Permission};
-use crate::memory::{MemoryKind, for_reading, for_writing};
+use crate::memory::{Memory, MemoryKind, for_reading, for_writing};
 use crate::offers::{Offer, Offers};
 
 /// A message that is exposed until [`end`](Self::end).
@@ -30,6 +32,12 @@ impl AsRef<[u8]> for Contents {
     }
 }
 
+pub(super) fn memory_of(bytes: Payload) -> Box<Memory> {
+    let (mut memory, _) = for_reading(Contents(bytes));
+    memory.is_parcel = true;
+    memory
+}
+
 impl Parcel {
     /// Exposes `bytes` with this random secret, and puts them first among `offers`.
     pub fn new(
@@ -39,9 +47,7 @@ impl Parcel {
         bulk: &mut Resources,
     ) -> Self {
         let permission = Permission::Read;
-        let (mut memory, _) = for_reading(Contents(bytes));
-        memory.is_parcel = true;
-        let (region, key) = bulk.expose(memory, permission, secret);
+        let (region, key) = bulk.expose(memory_of(bytes), permission, secret);
         offers.put_first(Offer { key, offset: 0, len: key.len.get(), permission });
         Self { region, key }
     }
@@ -59,13 +65,20 @@ impl Transfers {
         self.machines.requester.borrower.keep(key, true, &mut self.queues);
     }
 
-    /// Pulls the `len` bytes of a parcel. Unless this fails, an [`Event::Fetched`](super::Event::Fetched)
-    /// follows, and no other of its sort may be fetched before that.
-    pub fn fetch(
+    /// Pulls the `len` bytes of a parcel, as [`fetch_from`](Self::fetch_from) does.
+    pub fn fetch(&mut self, key: Key, len: usize, number: u64, bulk: &mut Resources) -> Result<()> {
+        let owner = self.path.map_or(0, |path| path.incarnation);
+        let handle = Handle::new(owner, "", key, MemoryKind::Host, Permission::Read);
+        self.fetch_from(&handle, 0..len, number, bulk)
+    }
+
+    /// Pulls the start of `handle` into this place at the end of a new buffer. Unless this fails, an
+    /// [`Event::Fetched`](super::Event::Fetched) with `number` follows.
+    pub fn fetch_from(
         &mut self,
-        key: Key,
-        len: usize,
-        is_reply: bool,
+        handle: &Handle,
+        Range { start, end: len }: Range<usize>,
+        number: u64,
         bulk: &mut Resources,
     ) -> Result<()> {
         let Some(path) = self.path else { return Ok(()) };
@@ -76,12 +89,11 @@ impl Transfers {
             // Its pages are not touched until the bytes come.
             buffer = u8::new_vec_zeroed(len).map_err(|_| out_of_memory(len))?;
         }
-        let handle = Handle::new(path.incarnation, "", key, MemoryKind::Host, Permission::Read);
-        let all = Selection { ranges: Some(vec![(0..len as u64, 0)]), ..Selection::default() };
-        let mut local = for_writing(buffer);
+        let ranges = Some(vec![(0..(len - start) as u64, start as u64)]);
+        let (all, mut local) = (Selection { ranges, ..Selection::default() }, for_writing(buffer));
         local.is_parcel = true;
-        let access = Access::copy(Direction::Pull, &handle, &local, &all)?;
-        let id = bulk.fetches.add(path.link, is_reply);
+        let access = Access::copy(Direction::Pull, handle, &local, &all)?;
+        let id = bulk.fetches.add(path.link, number);
         Ok(self.add(id, access, Some(local), bulk))
     }
 

@@ -65,6 +65,8 @@ enum Life {
     /// The local side of a transfer.
     Private,
     Exposed(Key, Permission),
+    /// A message that lasts as long as its pins.
+    Lent,
     /// Its user has asked for it back, by this operation, or has given it up.
     Retired(Option<OperationId>),
 }
@@ -212,6 +214,24 @@ impl Regions {
         Pin { region, index: self.table.get_mut(region).expect(PINNED).pins.insert(holder) }
     }
 
+    /// Pins a region for a peer that may keep its keys, which must therefore die with it.
+    pub fn pin_for_strangers(&mut self, region: RegionId) -> Pin {
+        self.table.get_mut(region).expect(PINNED).recalled = true;
+        self.pin(region, None)
+    }
+
+    /// Has a private region retired as soon as it has no pin.
+    pub fn give_up_when_unpinned(&mut self, id: RegionId) {
+        match self.table.get_mut(id) {
+            Some(region) if !region.pins.is_empty() => region.life = Life::Lent,
+            _ => self.retire(id, None),
+        }
+    }
+
+    pub fn is_exposed(&self, id: RegionId) -> bool {
+        self.table.get(id).is_some_and(|region| matches!(region.life, Life::Exposed(..)))
+    }
+
     /// Another pin on the same region, for something that cannot be interrupted.
     pub fn share(&mut self, pin: &Pin) -> Pin {
         self.pin(pin.region, None)
@@ -220,8 +240,11 @@ impl Regions {
     pub fn unpin(&mut self, pin: Pin) {
         let region = self.table.get_mut(pin.region).expect(PINNED);
         region.pins.remove(pin.index);
-        if region.pins.is_empty() && matches!(region.life, Life::Retired(_)) {
-            self.due.push_back(Due::Release(pin.region));
+        match region.life {
+            _ if !region.pins.is_empty() => {}
+            Life::Retired(_) => self.due.push_back(Due::Release(pin.region)),
+            Life::Lent => self.retire(pin.region, None),
+            Life::Private | Life::Exposed(..) => {}
         }
     }
 
@@ -323,19 +346,20 @@ impl Regions {
         Some(Event::MirrorEnded(lease, Some(region.memory)))
     }
 
-    /// The registration that covers the segment at `offset` of a region, if the segment can have
-    /// one. If that is pending, the link gets another turn once it is known.
+    /// The registration that covers the segment at `offset` of a region, or only `len` bytes of that,
+    /// if it can have one. If that is pending, the link gets another turn once it is known.
     pub fn registration(
         &mut self,
-        (id, offset): (RegionId, u64),
+        (id, offset, len): (RegionId, u64, Option<usize>),
         access: Access,
         (path, rma): (&Path, &mut dyn Rma),
         now: Time,
     ) -> Poll<Option<Registration>> {
-        let writes = matches!(access, Access::LocalWrite | Access::RemoteWrite);
+        let writes = !matches!(access, Access::LocalRead | Access::RemoteRead);
         let region = self.table.get_mut(id).filter(|it| !writes || it.memory.is_writable());
-        let found = region.and_then(|it| Some((it.memory.locate(offset, 0)?.0, it)));
-        let Some((segment, region)) = found else { return Poll::Ready(None) };
+        let found = region.and_then(|it| Some((it.memory.locate(offset, len.unwrap_or(0))?, it)));
+        let Some(((whole, part), region)) = found else { return Poll::Ready(None) };
+        let segment = if len.is_some() { part } else { whole };
         let own = &mut region.registrations;
         // SAFETY: the segment is the region's, writable if need be, and `release` ends `own` first.
         match unsafe { self.registry.look_up(own, (path, rma), (segment, access), now) } {

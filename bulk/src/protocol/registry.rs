@@ -87,10 +87,6 @@ pub(super) struct Registry {
     made: u64,
 }
 
-fn is_local(access: Access) -> bool {
-    matches!(access, Access::LocalRead | Access::LocalWrite)
-}
-
 fn name(endpoint: usize, span: Span, access: Access) -> Use {
     (endpoint, span.as_ptr().addr(), span.len(), access as u8)
 }
@@ -155,7 +151,7 @@ impl Registry {
         (segment, access): (Span, Access),
         now: Time,
     ) -> Lookup {
-        let (endpoint, local) = (path.endpoint, is_local(access));
+        let (endpoint, local) = (path.endpoint, !access.is_remote());
         let (known, span, access, pool) = match pool_at(&mut self.arenas, segment.as_ptr().addr()) {
             Some((all, known)) if local && all.offset_of(segment).is_some() => {
                 (known, all, Access::LocalWrite, None)
@@ -203,7 +199,7 @@ impl Registry {
     ) -> BTreeSet<LinkId> {
         let name = name(endpoint, span, access);
         let pool = pool_at(&mut self.arenas, name.1).filter(|it| it.1.0.contains_key(&name));
-        let known = pool.filter(|_| is_local(access)).map_or(own, |it| it.1);
+        let known = pool.filter(|_| !access.is_remote()).map_or(own, |it| it.1);
         let entry = endpoints.rma(endpoint).zip(prepared).map(|(rma, prepared)| {
             // SAFETY: this endpoint's registrar made it, for memory that `known` answers for.
             note(prepared.and_then(|it| unsafe { rma.adopt(it) }), began, &mut self.made)

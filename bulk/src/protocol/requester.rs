@@ -139,8 +139,9 @@ impl Requester {
             self.turns.pop_front();
             return Ok(true);
         };
-        let (&Access { owner, key, ref action }, local) = (&transfer.access, transfer.local);
-        if owner != cx.path.incarnation {
+        let (&Access { owner, key, ref action, ref descriptor }, local) =
+            (&transfer.access, transfer.local);
+        if owner != cx.path.incarnation || descriptor.is_some() != cx.path.mercury {
             let text = "the handle is not this peer's, or the peer has restarted since it made it";
             return Err(Error::new(ErrorKind::Revoked, text));
         }
@@ -173,6 +174,11 @@ impl Requester {
                 let cut = match ahead
                     .and_then(|it| cutter.cut_borrowed(extents, facts, memory, it, find))
                 {
+                    None if let Some((it, direct)) = descriptor.as_ref().zip(cx.path.direct) => {
+                        let cut = cutter.cut_described(extents, memory, direct, it);
+                        debug_assert!(cut.is_some() || !cutter.has_more(extents), "it was checked");
+                        cut
+                    }
                     None => {
                         let run = |offset| self.borrower.guess_run(key, offset);
                         cutter.cut(extents, facts, memory, direct, cx.path.lists, run)?
@@ -434,7 +440,8 @@ mod tests {
         let mut ids = Table::<OperationId, ()>::default();
         let key = Key { region: 0.into(), start: 0.into(), len: 8.into(), secret: [0; 16] };
         let action = Action::Atomic { op: AtomicOp::Add, width: 8, offset: 0, operands: [1, 0] };
-        let (access, blocked) = (Access { owner: 0, key, action }, ids.insert(()));
+        let (access, blocked) =
+            (Access { owner: 0, key, action, descriptor: None }, ids.insert(()));
         requester.add(blocked, access.clone(), None);
         for _ in 0..1000 {
             let id = ids.insert(());

@@ -188,6 +188,10 @@ impl Resources {
         Traffic { regions, quarantined_bytes, registrations, ..self.traffic }
     }
 
+    pub(super) fn is_quarantine_full(&self) -> bool {
+        self.regions.quarantined() > self.max_quarantine
+    }
+
     /// The one-sided access that `memory` may have of a link's, or why it has none.
     pub(super) fn direct_access(
         &self,
@@ -195,7 +199,7 @@ impl Resources {
         memory: &Memory,
     ) -> Result<Direct, &'static str> {
         let direct = direct.ok_or("this transport has no one-sided access")?;
-        if self.regions.quarantined() > self.max_quarantine {
+        if self.is_quarantine_full() {
             Err(
                 "one-sided access is suspended while more than limits.max_quarantine is quarantined",
             )

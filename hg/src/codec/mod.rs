@@ -1,6 +1,7 @@
 //! Arguments and replies as bytes. Nothing outside this module knows which crates do the work.
 
 mod guard;
+mod hg_proc;
 mod named;
 mod positional;
 #[cfg(test)]
@@ -17,12 +18,19 @@ use serde::de::{DeserializeOwned, DeserializeSeed};
 
 use self::guard::NO_MEMORY;
 pub(crate) use self::guard::owned;
+pub(crate) use self::hg_proc::Draft;
+use self::hg_proc::Strings;
+pub use self::hg_proc::{Bound, RawBytes};
 pub use self::undecoded::Undecoded;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Encoding {
     Positional,
     Named,
+    /// Mercury's and Margo's.
+    HgProc,
+    /// Thallium's.
+    Cereal,
 }
 
 impl Encoding {
@@ -32,6 +40,7 @@ impl Encoding {
         match self {
             Self::Positional => positional::encode(value, payload),
             Self::Named => named::encode(value, payload),
+            Self::HgProc | Self::Cereal => hg_proc::encode(value, self.strings(), payload),
         }
     }
 
@@ -57,11 +66,23 @@ impl Encoding {
         match self {
             Self::Positional => positional::decode(seed, bytes),
             Self::Named => named::decode(seed, bytes).map(|value| (value, bytes.len())),
+            Self::HgProc | Self::Cereal => hg_proc::decode(seed, self.strings(), bytes),
         }
     }
 
+    #[inline]
+    pub fn is_mercurys(self) -> bool {
+        matches!(self, Self::HgProc | Self::Cereal)
+    }
+
+    fn strings(self) -> Strings {
+        if self == Self::Cereal { Strings::Cpp } else { Strings::C }
+    }
+
     fn from_code(code: u8) -> Option<Self> {
-        [Self::Positional, Self::Named].into_iter().find(|it| *it as u8 == code)
+        [Self::Positional, Self::Named, Self::HgProc, Self::Cereal]
+            .into_iter()
+            .find(|it| *it as u8 == code)
     }
 }
 

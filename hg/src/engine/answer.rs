@@ -1,5 +1,6 @@
 //! Answering a call exactly once, whatever its handler does.
 
+use std::any::{TypeId, type_name};
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use serde::Serialize;
 use super::registry::Entry;
 use super::stats::Tally;
 use super::underway::Listed;
+use crate::codec::Encoding;
 use crate::reactor::Reactor;
 use crate::reactor::state::{Served, Verdict};
 use crate::rpc::{APPLICATION_ERROR, OK};
@@ -29,8 +31,25 @@ pub(super) fn encode<R: Serialize, E: Serialize>(
 }
 
 #[cold]
-fn encode_error(error: &impl Serialize, served: &Served, buffer: &mut Payload) -> Verdict {
+fn encode_error<E: Serialize>(error: &E, served: &Served, buffer: &mut Payload) -> Verdict {
+    if served.encoding.is_mercurys() {
+        return Err(as_failure(error).mark_as_run());
+    }
     as_handler_error(|| encode_as(APPLICATION_ERROR, error, served, buffer)).map(|()| false)
+}
+
+/// A handler's error, for a wire that has only a code for it.
+fn as_failure<E: Serialize>(error: &E) -> Error {
+    let mut bytes = Payload::default();
+    let is_ours = typeid::of::<E>() == TypeId::of::<Error>();
+    let copy = is_ours.then(|| {
+        Encoding::Positional
+            .encode(error, &mut bytes)
+            .and_then(|()| Encoding::Positional.decode(&bytes))
+    });
+    let failed =
+        || Error::new(ErrorKind::HandlerFailed, format!("it returned a {}", type_name::<E>()));
+    copy.and_then(Result::ok).unwrap_or_else(failed)
 }
 
 #[inline]

@@ -8,7 +8,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use petasos_na::provider::{addr_of, endpoints};
+use petasos_na::provider::{addr_of, endpoints, is_mercury};
 use petasos_na::{Addr, Error, ErrorKind, Result, ToAddr};
 use petasos_providers::{Table, return_endpoint};
 
@@ -19,6 +19,7 @@ use super::{Engine, EngineHandle, Sim, insight};
 use crate::config::Config;
 use crate::reactor::state::{MAX_CORES, Service};
 use crate::reactor::{Anchors, Options, Pinning, Reactor};
+use crate::rpc::Rpc;
 
 /// A call's handler, for the executor given to [`Builder::spawner`].
 pub type HandlerTask = Pin<Box<dyn Future<Output = ()> + Send>>;
@@ -144,8 +145,10 @@ impl Builder {
             // A core that spins would keep one that has work off its CPU.
             (config.spin, config.spin_time) = (false, Duration::ZERO);
         }
-        let table =
-            || Table::new(config.transports.clone(), config.spin, config.limits.bulk_window);
+        let table = || {
+            Table::new(config.transports.clone(), config.spin, config.limits.bulk_window)
+                .with_secret(config.secret_file.is_some())
+        };
         let facing = self.facing.into_iter().map(|server| facing(&table(), &server?));
         let options = Options {
             listen: self.listen.into_iter().chain(facing).collect::<Result<_>>()?,
@@ -163,6 +166,7 @@ impl Builder {
         let mut engine = Engine { handle: EngineHandle(domain.seat(0)), background: Vec::new() };
         attach_services(&domain, threaded)?;
         insight::serve(&engine)?;
+        serve_margos_shutdown(&engine)?;
         // No peer reaches the other cores until the first runs.
         engine.start_threads(threaded.max(1)..domain.anchors.len())?;
         prepare(&engine)?;
@@ -184,6 +188,19 @@ fn attach_services(domain: &Arc<Domain>, threaded: usize) -> Result<()> {
         anchor.lock()?.state.service = Some(service);
     }
     Ok(())
+}
+
+/// Answers `margo_shutdown_remote_instance`, if the engine listens for Margo.
+fn serve_margos_shutdown(engine: &EngineHandle) -> Result<()> {
+    if !endpoints(engine.addr()).iter().any(is_mercury) {
+        return Ok(());
+    }
+    engine.register(Rpc::<(), i32>::new("__shutdown__"), async |call, ()| {
+        let config = &call.engine().0.anchor.settings.config;
+        let is_allowed = config.transports.mercury.remote_shutdown;
+        is_allowed.then(|| call.engine().shutdown(config.limits.timeout));
+        Ok(if is_allowed { 0 } else { -1 })
+    })
 }
 
 /// One endpoint for each of the server's transports that this host has.

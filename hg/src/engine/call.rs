@@ -61,8 +61,7 @@ impl Call {
 
     /// The caller, to call back over the same link. It need not listen.
     pub fn peer(&self) -> Peer {
-        Peer::new((self.engine().0.anchor.clone(), Target::Link(self.caller().link)))
-            .of(self.engine())
+        Peer::linked(self.engine().0.anchor.clone(), self.caller()).of(self.engine())
     }
 
     /// The time until its deadline.

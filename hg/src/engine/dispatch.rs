@@ -13,7 +13,7 @@ use super::registry::Entry;
 use super::run::{Run, Slice};
 use super::{EngineHandle, Peer, PeerEvent};
 use crate::reactor::context;
-use crate::reactor::state::{Fate, PeerChange, Request, Service, Target};
+use crate::reactor::state::{Fate, PeerChange, Request, Service};
 use crate::rpc::Header;
 
 /// The reactor holds this until it closes.
@@ -96,10 +96,7 @@ impl Service for Dispatcher {
     fn peer_changed(&mut self, PeerChange { peer: info, error }: PeerChange) {
         let domain = &self.engine.0;
         let event = match error {
-            None => PeerEvent::Connected {
-                peer: Peer::new((domain.anchor.clone(), Target::Link(info.link))),
-                info,
-            },
+            None => PeerEvent::Connected { peer: Peer::linked(domain.anchor.clone(), &info), info },
             Some(cause) => PeerEvent::Disconnected { info, cause },
         };
         for observer in

@@ -19,10 +19,9 @@ use super::builder::Spawner;
 use super::registry::{Entry, Registry};
 use super::signals::Watcher;
 use super::underway::Underway;
-use crate::budget::Allowance;
 use crate::counters::Counters;
 use crate::mutex::lock;
-use crate::reactor::state::closed;
+use crate::reactor::state::{State, closed};
 use crate::reactor::{Anchor, Anchors};
 use crate::rpc::Header;
 use crate::task::Watch;
@@ -151,8 +150,12 @@ impl Domain {
         let mut parts = parts.unwrap_or_default().into_iter();
         // No call finds the handler until its registry is released, which is after the limit is set.
         let add = |core: usize, registry: &mut Registry| {
+            let Entry { header, aliases, .. } = &*entries[core];
             registry.insert(&entries[core])?;
-            self.set_limit(core, entries[core].header, parts.next())
+            self.tell_reactor(core, |state| {
+                state.limit_rpc(*header, parts.next());
+                state.names().add(*header, aliases);
+            })
         };
         self.registries(add).map(drop)
     }
@@ -160,13 +163,17 @@ impl Domain {
     pub fn remove_handler(&self, name: &str, header: Header) -> Result<Vec<Arc<Entry>>> {
         self.registries(|core, registry| {
             let entry = registry.remove(name, header)?;
-            self.set_limit(core, header, None).map(|()| entry)
+            self.tell_reactor(core, |state| {
+                state.limit_rpc(header, None);
+                state.names().remove(header, &entry.aliases);
+            })?;
+            Ok(entry)
         })
     }
 
     /// It only peeks, since nothing else may run under the locks that its callers hold.
-    fn set_limit(&self, core: usize, header: Header, part: Option<Allowance>) -> Result<()> {
-        Ok(self.anchors[core].peek()?.state.limit_rpc(header, part))
+    fn tell_reactor(&self, core: usize, change: impl FnOnce(&mut State)) -> Result<()> {
+        Ok(change(&mut self.anchors[core].peek()?.state))
     }
 
     /// Lets go of all that is attached, one by one, as a second panic during the first would abort.

@@ -285,7 +285,7 @@ impl EngineHandle {
         kind: fn(F) -> Handler,
     ) -> Result<()> {
         let handlers = std::iter::repeat_n(code, self.0.anchors.len()).map(kind);
-        let entries: Vec<_> = handlers.map(|it| Entry::new(rpc.name(), rpc.header(), it)).collect();
+        let entries: Vec<_> = handlers.map(|it| Entry::new(rpc, it)).collect();
         self.0.add_handler(&entries, rpc.limit())
     }
 }

@@ -22,6 +22,7 @@ use crate::reactor::state::{Outcome, Outgoing, Target};
 use crate::reactor::{Anchor, Anchors, context};
 use crate::rpc::Rpc;
 use crate::session::PeerInfo;
+use crate::session::mercury::Lead;
 use crate::status::{PING, STATUS, Status};
 use crate::steps;
 
@@ -38,6 +39,8 @@ pub struct Peer {
     /// If its address has to be found. The fields above then lead to this engine itself.
     pub(super) locator: Option<Arc<Locator>>,
     pub(super) retries: bool,
+    /// Whether it speaks Mercury's protocol.
+    is_mercury: bool,
     /// Each peer that a program gets has it.
     pub(crate) engine: Option<EngineHandle>,
 }
@@ -86,7 +89,13 @@ pub enum PeerEvent {
 
 impl Peer {
     pub(super) fn new((anchor, target): (Arc<Anchor>, Target)) -> Self {
-        Self { anchor, target, ways: None, locator: None, retries: false, engine: None }
+        let (is_mercury, (ways, locator, engine)) = (anchor.leads_to_mercury(), Default::default());
+        Self { anchor, target, ways, locator, retries: false, is_mercury, engine }
+    }
+
+    /// The peer at the other end of a link of this reactor.
+    pub(super) fn linked(anchor: Arc<Anchor>, info: &PeerInfo) -> Self {
+        Self { is_mercury: info.is_mercury(), ..Self::new((anchor, Target::Link(info.link))) }
     }
 
     pub(super) fn of(self, engine: &EngineHandle) -> Self {
@@ -183,11 +192,14 @@ impl Peer {
         R: DeserializeOwned,
         E: DeserializeOwned,
     {
-        let finish: Finish<R, CallError<E>> = match rpc.encoding() {
-            Encoding::Positional => decode_positional,
-            Encoding::Named => |it, on| decode_reply(Encoding::Named, it, on),
-        };
-        self.indirectly(Self::request(self.target, rpc, args, false), rpc.is_idempotent(), finish)
+        let finish: Finish<R, CallError<E>> =
+            match if self.is_mercury { rpc.alias().encoding } else { rpc.encoding() } {
+                Encoding::Positional => decode_positional,
+                Encoding::Named => |it, on| decode_reply(Encoding::Named, it, on),
+                Encoding::HgProc => |it, on| decode_reply(Encoding::HgProc, it, on),
+                Encoding::Cereal => |it, on| decode_reply(Encoding::Cereal, it, on),
+            };
+        self.indirectly(self.request(self.target, rpc, args, false), rpc.is_idempotent(), finish)
     }
 
     /// Calls `rpc` one way: the operation ends once the request has left, and nothing tells whether
@@ -198,7 +210,7 @@ impl Peer {
     /// logged, and counted in [`one_way_calls_lost`](crate::Counters::one_way_calls_lost).
     pub fn notify<A: Serialize, R, E>(&self, rpc: Rpc<A, R, E>, args: &A) -> Operation<()> {
         let (anchor, target) = self.way();
-        let work = Self::request(target, rpc, args, true);
+        let work = self.request(target, rpc, args, true);
         if self.locator.is_some() {
             return self.indirectly(work, false, nothing);
         }
@@ -218,7 +230,7 @@ impl Peer {
 
     #[inline]
     fn is_indirect(&self) -> bool {
-        self.retries | self.locator.is_some()
+        self.retries | self.is_mercury | self.locator.is_some()
     }
 
     /// The operation for a call that may have to find its server, or to try again.
@@ -280,7 +292,7 @@ impl Peer {
 
     /// Makes a round trip, which any engine of any release answers.
     pub fn ping(&self) -> Operation<()> {
-        self.indirectly(Self::request(self.target, PING, &(), false), true, |outcome, reactor| {
+        self.indirectly(self.request(self.target, PING, &(), false), true, |outcome, reactor| {
             match outcome {
                 // The first release has no handler for it, and says so.
                 Outcome::Failed(error) if error.kind() == ErrorKind::UnknownRpc => Ok(()),
@@ -305,13 +317,19 @@ impl Peer {
 
     #[inline]
     fn request<A: Serialize, R, E, T, F>(
+        &self,
         target: Target,
         rpc: Rpc<A, R, E>,
         args: &A,
         one_way: bool,
     ) -> Work<T, F> {
         Self::request_with(target, rpc, Envelope::of(rpc), one_way, |payload| {
-            rpc.encoding().encode(args, payload)
+            if !self.is_mercury {
+                return rpc.encoding().encode(args, payload);
+            }
+            let alias = rpc.alias();
+            *payload = Lead::of(alias);
+            alias.encoding.encode(args, payload)
         })
     }
 

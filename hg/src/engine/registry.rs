@@ -9,12 +9,15 @@ use petasos_na::{Error, ErrorKind, Result, catch};
 
 use super::run::Run;
 use super::stats::{RpcStats, Sampler, Tally};
+use crate::dialect::Alias;
 use crate::mutex::lock;
 use crate::reactor::state::Request;
-use crate::rpc::Header;
+use crate::rpc::{Header, Rpc};
 
-/// How the names of the library's own RPCs begin.
-const BUILT_IN: [&str; 3] = ["petasos.engine.", "petasos.group.", "petasos.stream."];
+/// Whether it is one of the library's own RPCs.
+fn is_built_in(name: &str) -> bool {
+    ["petasos.engine.", "petasos.group.", "petasos.stream."].iter().any(|it| name.starts_with(it))
+}
 
 /// Starts the calls at the front of the requests, by [`Run::each`].
 pub(super) type Handler = Box<dyn FnMut(&mut Run<'_>, &mut [Request]) + Send>;
@@ -24,6 +27,8 @@ pub(super) type Handler = Box<dyn FnMut(&mut Run<'_>, &mut [Request]) + Send>;
 pub(super) struct Entry {
     pub name: &'static str,
     pub header: Header,
+    /// How Mercury's peers call it. They cannot call the library's own.
+    pub aliases: Vec<Alias>,
     /// An answer shares this alone: the handler may own that answer.
     pub tally: Arc<Tally>,
     /// Only the thread that dispatches waits for this lock. `None` once the RPC is retired.
@@ -32,11 +37,12 @@ pub(super) struct Entry {
 }
 
 impl Entry {
-    pub fn new(name: &'static str, header: Header, handler: Handler) -> Arc<Self> {
+    pub fn new<A, R, E>(rpc: Rpc<A, R, E>, handler: Handler) -> Arc<Self> {
         let handler = Mutex::new(Some((handler, Sampler::default())));
         Arc::new(Self {
-            name,
-            header,
+            name: rpc.name(),
+            header: rpc.header(),
+            aliases: if is_built_in(rpc.name()) { Vec::new() } else { rpc.aliases() },
             tally: Arc::new(Tally::new()),
             handler,
             retired: false.into(),
@@ -140,7 +146,7 @@ impl Registry {
 
     /// Those of the program's own handlers.
     pub fn tallies(&self) -> Tallies {
-        let own = self.0.values().filter(|it| !BUILT_IN.iter().any(|own| it.name.starts_with(own)));
+        let own = self.0.values().filter(|it| !is_built_in(it.name));
         own.map(|it| (it.name, it.header, it.tally.clone())).collect()
     }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use petasos_na::provider::{Reach, Role, Route, endpoints};
+use petasos_na::provider::{Reach, Role, Route, endpoints, is_mercury};
 use petasos_na::{Addr, Error, ErrorKind, Result};
 
 use super::state::{Candidate, DialId, Target};
@@ -84,7 +84,8 @@ impl Anchor {
         }
         self.dial_routes(addr, || {
             let (mut routes, mut refused) = (Vec::new(), Vec::new());
-            for to in endpoints(addr) {
+            // A call is encoded before its link is made, so one dial cannot have both protocols.
+            for to in endpoints(addr).iter().filter(|it| is_mercury(it) == is_all_mercury(addr)) {
                 match self.settings.transports.resolve(to, role) {
                     Ok(found) => routes.extend(found),
                     Err(error) => refused.push(Candidate {
@@ -97,6 +98,11 @@ impl Anchor {
             routes.sort_by_key(|route| route.reach);
             routes.into_iter().map(|route| self.candidate(route)).chain(refused).collect()
         })
+    }
+
+    /// Whether its address is one at which Mercury's protocol is spoken.
+    pub fn leads_to_mercury(&self) -> bool {
+        self.dial.as_ref().is_some_and(|(_, addr)| is_all_mercury(addr))
     }
 
     /// The way to the engine itself.
@@ -131,6 +137,10 @@ impl Anchor {
         let anchor = Self { reactor, all, dial: Some((id, addr.clone())), ..*self };
         Ok((Arc::new(anchor), Target::Dial(id)))
     }
+}
+
+fn is_all_mercury(addr: &Addr) -> bool {
+    !addr.is_empty() && endpoints(addr).iter().all(is_mercury)
 }
 
 impl Deref for Anchor {

@@ -126,6 +126,9 @@ impl Reactor {
             if config.bulk.pull_method == Some(Method::Messages) {
                 state.keep_to_messages();
             }
+            if config.transports.mercury.checksums {
+                state.expect_mercury_checksums();
+            }
             let identity = match reactors.first().map(|first| &first.settings) {
                 None => listen_on_all(&listen, &*transports, &mut state, &mut shared)
                     .and_then(|addr| split_all(&mut shared, count, &mut state).map(|()| addr))

@@ -20,10 +20,10 @@ use super::parcels::Shipment;
 use crate::limits::too_large;
 
 /// What a request is charged beyond its bytes, for the tables that it takes up.
-const OVERHEAD: u32 = 256;
+pub(super) const OVERHEAD: u32 = 256;
 
 /// A call from the peer, which needs one answer.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Inbound {
     /// No other call to this reactor has it.
     pub serial: u64,
@@ -435,7 +435,7 @@ pub(crate) fn shutting_down() -> Error {
     Error::new(ErrorKind::ShutDown, "the peer is shutting down")
 }
 
-fn overloaded() -> Error {
+pub(super) fn overloaded() -> Error {
     let text =
         "the peer holds too many bytes of calls; try later, or raise its limits.max_buffered";
     Error::new(ErrorKind::Exhausted, text)

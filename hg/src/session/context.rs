@@ -8,7 +8,10 @@ use petasos_bulk::shares::Tenant;
 use petasos_na::provider::Time;
 use petasos_na::{Error, Payload};
 
+use super::Inbound;
+use super::mercury::Names;
 use crate::budget::Allowance;
+use crate::codec::Encoding;
 use crate::limits::Limits;
 
 pub(crate) struct Context {
@@ -32,6 +35,9 @@ pub(crate) struct Context {
     pub serial: u64,
     /// Where the keys of parcels come from. Without it, none is sent.
     pub secrets: Option<blake3::OutputReader>,
+    /// The RPCs that Mercury's peers can call, and `transports.mercury.checksums`.
+    pub names: Names,
+    pub mercury_checksums: bool,
 }
 
 /// Whose calls are taken in.
@@ -55,6 +61,8 @@ pub(crate) enum Event {
     Failed(OperationId, Error, bool),
     /// The peer dropped one of our one-way calls, which had left, without running it.
     Dropped(Error),
+    /// A call from one of Mercury's peers has come whole, and has its turn.
+    Arrived(Tenant, Box<(Inbound, Encoding, Payload)>),
     /// Nobody waits any more for the peer's call with this serial number.
     Cancelled(Tenant, u64),
 }
@@ -76,6 +84,8 @@ impl Context {
             refused: 0,
             serial: 0,
             secrets: None,
+            names: Names::default(),
+            mercury_checksums: false,
         }
     }
 

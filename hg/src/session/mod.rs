@@ -2,13 +2,17 @@
 //!
 //! Frames and ticks go in; frames and events come out. It does no I/O, reads no clock, takes no lock
 //! and holds no reference to its reactor, so its tests join two with a pair of queues.
+//!
+//! [`Session`] speaks Petasos's own protocol, and [`mercury::Session`] Mercury's.
 
 mod callee;
 mod caller;
 mod context;
+mod either;
 mod frames;
 mod handshake;
 mod liveness;
+pub(crate) mod mercury;
 mod message;
 mod outbox;
 mod parcels;
@@ -29,6 +33,7 @@ pub(crate) use self::callee::{Inbound, cancelled, shutting_down};
 use self::caller::{Caller, Nesting};
 pub(crate) use self::caller::{Outbound, too_deep};
 pub(crate) use self::context::{Context, Event, Intake};
+pub(crate) use self::either::AnySession;
 pub(crate) use self::frames::MAX_DEPTH;
 use self::frames::features;
 pub(crate) use self::handshake::{Greeting, Handshake, Identity};

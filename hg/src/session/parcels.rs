@@ -139,7 +139,7 @@ impl Session {
         let (len, bulk) = (head.len.get() as usize, &mut cx.bulk);
         let begun = self.transfers(|transfers| {
             transfers.await_fetch(key);
-            welcome.and_then(|()| transfers.fetch(key, len, is_reply, bulk))
+            welcome.and_then(|()| transfers.fetch(key, len, is_reply.into(), bulk))
         });
         begun.or_else(|error| self.on_fetched(is_reply, Err(error), cx).map(drop))
     }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use petasos_bulk::LinkId;
 use petasos_na::Addr;
-use petasos_na::provider::{Credentials, Endpoint};
+use petasos_na::provider::{Credentials, Endpoint, is_mercury};
 use petasos_na::table::Id;
 
 /// Names one link of an engine. The engine never uses the same id for another, so a peer that
@@ -56,6 +56,10 @@ impl PeerInfo {
     /// The scheme of the transport in use, such as `shm`; `self` for the engine's link to itself.
     pub fn transport(&self) -> &str {
         self.remote.scheme()
+    }
+
+    pub(crate) fn is_mercury(&self) -> bool {
+        is_mercury(&self.remote)
     }
 
     /// The peer's effective user id, on transports where the kernel vouches for it.

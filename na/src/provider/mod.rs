@@ -12,6 +12,7 @@
 //! 4. Either way the engine calls [`Provider::close`], once. Only then may the id be reused.
 
 mod rma;
+mod tagged;
 mod transports;
 
 use std::any::Any;
@@ -20,6 +21,7 @@ use std::os::fd::BorrowedFd;
 pub use self::rma::{
     Access, Direct, Direction, Fence, Grant, Landing, OpId, Prepared, Registrar, Registration, Rma,
 };
+pub use self::tagged::{Label, MERCURY, is_mercury};
 pub use self::transports::{Reach, Role, Route, Transports};
 pub use crate::addr::{Endpoint, addr_of, addr_of_listeners, confirm, endpoints};
 use crate::error::{Error, Result};

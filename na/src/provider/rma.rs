@@ -37,7 +37,7 @@ impl OpId {
 pub struct Direct {
     /// What proves that a peer has let go of lent memory.
     pub fence: Fence,
-    /// Whether peers may write one-sidedly. That needs [`Fence::Revoke`].
+    /// Whether peers may write one-sidedly. In Petasos's own protocol that needs [`Fence::Revoke`].
     pub put: bool,
     /// The size from which one-sided access beats messages.
     pub threshold: usize,
@@ -88,6 +88,15 @@ pub enum Access {
     RemoteRead,
     /// Peers write it, and must not be able to read it.
     RemoteWrite,
+    /// Peers do both, with one key.
+    RemoteReadWrite,
+}
+
+impl Access {
+    /// Whether it is for peers.
+    pub fn is_remote(self) -> bool {
+        !matches!(self, Self::LocalRead | Self::LocalWrite)
+    }
 }
 
 /// Who sees the local memory of a GET that has failed.

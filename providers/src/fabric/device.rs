@@ -47,7 +47,7 @@ impl Device {
     pub fn open(domain: Domain, info: Info, buffer_size: usize, plenty: usize) -> Result<Self> {
         let name = info.domain_name();
         let completions =
-            CompletionQueue::open(&domain, MAX_OPERATIONS, info.polled).map_err(|errno| {
+            CompletionQueue::open(&domain, MAX_OPERATIONS, &info).map_err(|errno| {
                 explain::locking_call(format_args!("open a completion queue on {name}"), errno)
             })?;
         Ok(Self {

@@ -2,9 +2,10 @@
 //!
 //! A [`port`] carries each connection's frames as a stream of messages, and moves its one-sided
 //! transfers. [`connected`] and [`unconnected`] make connections for the two kinds of reliable
-//! endpoint. [`ofi`] is the only module that calls libfabric.
+//! endpoint. [`mercury`] carries another protocol's messages. [`ofi`] is the only module that calls libfabric.
 
 mod addresses;
+mod alarm;
 mod buffers;
 mod connected;
 mod contexts;
@@ -14,6 +15,8 @@ mod explain;
 pub(crate) mod fuzz;
 #[cfg(test)]
 mod golden;
+mod knock;
+mod mercury;
 mod names;
 mod ofi;
 mod order;
@@ -21,6 +24,7 @@ mod outbox;
 mod port;
 mod profile;
 mod rdma;
+mod registered;
 mod route;
 mod shm;
 mod slingshot;
@@ -37,6 +41,8 @@ use petasos_na::signal::without_signals;
 use petasos_na::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
+pub use self::mercury::MercuryConfig;
+pub use self::mercury::spelling::read_name as read_mercury_name;
 use self::ofi::{Kind, Library, Query};
 use self::route::{Scheme, Site};
 pub(crate) use self::route::{beside, handles, resolve};
@@ -120,7 +126,7 @@ pub fn fabric_report() -> Result<FabricReport> {
 /// Opens the provider for a route from [`resolve`].
 pub(crate) fn open(
     route: &Route,
-    config: &FabricConfig,
+    (config, mercury): (&FabricConfig, &MercuryConfig),
     spinning: bool,
     window: u64,
 ) -> Result<Box<dyn Provider>> {
@@ -133,6 +139,9 @@ pub(crate) fn open(
             (Kind::Connected, _) => {
                 Box::new(connected::open(site.scheme, info)?.with_window(window))
                     as Box<dyn Provider>
+            }
+            (Kind::Mercury, _) => {
+                Box::new(mercury::Carrier::open(site.scheme, info, mercury, window)?)
             }
             (Kind::Datagram, Some(at)) => {
                 Box::new(Reliable::new(ud::Ud::open(site.scheme, info, at)?))

@@ -17,11 +17,11 @@ pub(super) const MAX_RECEIVES: usize = 256;
 /// The most on a device, where each connection adds its own.
 pub(super) const DEVICE_RECEIVES: usize = 2048;
 /// The longest message to inject. Beyond it some providers emulate injection with a shared pool.
-const MAX_INJECT: usize = 512;
+pub(super) const MAX_INJECT: usize = 512;
 /// The longest one-sided operation, so that one does not hold up a connection's messages for long.
-const MAX_TRANSFER: usize = 16 << 20;
+pub(super) const MAX_TRANSFER: usize = 16 << 20;
 /// The same over a kernel stream, where the default window holds two.
-const MAX_STREAM_TRANSFER: usize = 1 << 20;
+pub(super) const MAX_STREAM_TRANSFER: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Profile {

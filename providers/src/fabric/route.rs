@@ -4,9 +4,10 @@ use std::fmt::{self, Display};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use petasos_na::provider::{Endpoint, Reach, Role, Route};
+use petasos_na::provider::{Endpoint, MERCURY, Reach, Role, Route};
 use petasos_na::{Error, ErrorKind, Result};
 
+use super::mercury::spelling;
 use super::ofi::abi::{FI_PROTO_IB_UD, FI_PROTO_SHM};
 use super::ofi::{Info, Kind, Library, Query, check_descriptors};
 use super::{FabricConfig, profile, slingshot};
@@ -28,6 +29,9 @@ impl Scheme {
             // rxm itself would give a closing connection's buffers to an endpoint that it has freed.
             "verbs+rc" | "ofi+verbs" | "ofi+verbs;ofi_rxm" => ("verbs", Kind::Connected),
             "verbs+ud" => ("verbs", Kind::Datagram),
+            _ if let Some(rest) = text.strip_prefix(MERCURY) => {
+                (rest.strip_prefix("ofi+")?, Kind::Mercury)
+            }
             _ => match text.strip_prefix("ofi+")?.split_once('+') {
                 Some((provider, "msg")) => (provider, Kind::Connected),
                 Some(_) => return None,
@@ -57,7 +61,10 @@ impl Scheme {
         let auth_key = config.auth_key()?;
         let suffix = if self.kind == Kind::Datagram { DATAGRAM_SUFFIX } else { "" };
         let domain = config.domain.as_ref().map(|domain| format!("{domain}{suffix}"));
-        let any = Query::new(&self.provider, self.kind);
+        let mut any = Query::new(&self.provider, self.kind);
+        if self.kind == Kind::Mercury {
+            any.protocol = spelling::protocol(&self.provider);
+        }
         let mut query = Query { domain: domain.as_deref(), auth_key: &auth_key, ..any };
         narrow(&mut query);
         let mut found = query.run(library).unwrap_or_default();
@@ -97,6 +104,7 @@ impl Display for Scheme {
             ("verbs", Kind::Connected) => f.write_str("verbs+rc"),
             ("verbs", Kind::Datagram) => f.write_str("verbs+ud"),
             (provider, Kind::Connected) => write!(f, "ofi+{provider}+msg"),
+            (provider, Kind::Mercury) => write!(f, "{MERCURY}ofi+{provider}"),
             (provider, _) => write!(f, "ofi+{provider}"),
         }
     }
@@ -115,10 +123,15 @@ pub(crate) fn handles(scheme: &str) -> bool {
 }
 
 fn scheme_of(endpoint: &Endpoint) -> Result<Scheme> {
-    Scheme::parse(endpoint.scheme()).ok_or_else(|| {
+    let mut scheme = Scheme::parse(endpoint.scheme()).ok_or_else(|| {
         let forms = "verbs+rc, verbs+ud, ofi+PROVIDER or ofi+PROVIDER+msg";
         Error::new(ErrorKind::Unsupported, format!("the scheme of {endpoint} is none of {forms}"))
-    })
+    })?;
+    if scheme.kind == Kind::Mercury {
+        let library = Library::get().map_err(|error| error.context(format_args!("{scheme}://")))?;
+        scheme.provider = spelling::provider(&scheme.provider, library.version)?.into();
+    }
+    Ok(scheme)
 }
 
 /// The routes for `endpoint`. Each one's instance says where on this host its provider binds.
@@ -139,7 +152,8 @@ pub(crate) fn resolve(
         let local = local.map_or("-".to_owned(), |local| local.to_string());
         let mut instance = format!("{scheme} {local}");
         // An unconnected endpoint gets its name when it opens, so each listener needs its own.
-        if role == Role::Listen && scheme.kind != Kind::Connected {
+        // Mercury's peers know an engine by that name, so there its calls share it where they can.
+        if role == Role::Listen && !matches!(scheme.kind, Kind::Connected | Kind::Mercury) {
             instance += &format!(" {}", LISTENERS.fetch_add(1, Ordering::Relaxed));
         }
         Route { endpoint: scheme.at(location), instance, reach }
@@ -160,7 +174,10 @@ pub(crate) fn resolve(
         return Ok(vec![route(&name.as_deref().unwrap_or(endpoint.location()), None)]);
     }
     let (mut routes, mut failure) = (Vec::new(), None);
-    for mut address in host::resolve(endpoint, role)? {
+    let mut addresses = host::resolve(endpoint, role)?;
+    // Mercury keeps to IPv4 unless it is told otherwise, and its link cannot try a second address.
+    addresses.sort_by_key(|address| scheme.kind == Kind::Mercury && address.is_ipv6());
+    for mut address in addresses {
         let local = if role == Role::Listen {
             let is_bare = endpoint.location().starts_with(':') || endpoint.location().is_empty();
             if is_bare || address.ip().is_unspecified() {

@@ -159,7 +159,14 @@ impl Ud {
                 buffer.append(part, BUFFER);
             }
             // SAFETY: the buffer and the address stay with the context.
-            unsafe { endpoint.send(buffer.filled(), peer.address, false, context) }?;
+            unsafe {
+                endpoint.send(
+                    buffer.filled(),
+                    (peer.address, endpoint.usual_mark()),
+                    false,
+                    context,
+                )
+            }?;
             unsent.take().map(|buffer| Operation::Send(buffer, peer.clone())).ok_or(Errno::OTHER)
         });
         unsent.into_iter().for_each(|buffer| pool.give(buffer));

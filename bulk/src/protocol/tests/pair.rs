@@ -125,8 +125,15 @@ impl Node {
     fn new(side: usize, fence: Option<Fence>, grants: &Grants) -> Self {
         let (link, direct) = (Table::<LinkId, ()>::default().insert(()), fence.map(direct));
         let (incarnation, conn) = (side as u64, ConnId(0));
-        let path =
-            Path { link, endpoint: 0, conn, direct, incarnation: 1 - incarnation, lists: true };
+        let path = Path {
+            link,
+            endpoint: 0,
+            conn,
+            direct,
+            incarnation: 1 - incarnation,
+            lists: true,
+            mercury: false,
+        };
         // SAFETY: there is one provider, `nic`, which touches memory only in `complete`.
         let resources = unsafe { Resources::new(WINDOW, u64::MAX) };
         let (mut transfers, nic) = (Transfers::default(), Nic::new(side, direct, grants));

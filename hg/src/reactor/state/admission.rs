@@ -130,6 +130,19 @@ impl Admission {
         now: Time,
         fill: impl FnOnce(&mut Payload) -> Result<()>,
     ) {
+        self.take_in_as(call, Served::NONE, link, now, fill)
+    }
+
+    /// The same for a call that is encoded as `like` says.
+    #[inline]
+    pub(super) fn take_in_as(
+        &mut self,
+        call: Inbound,
+        like: Served,
+        link: &Link,
+        now: Time,
+        fill: impl FnOnce(&mut Payload) -> Result<()>,
+    ) {
         let Inbound { serial, remaining, slot, depth, one_way, charge } = call;
         let (deadline, sender) = (
             now.plus_nanos(remaining),
@@ -137,7 +150,7 @@ impl Admission {
         );
         let call =
             Parent { deadline, serial, reactor: self.reactor, tenant: link.id.slot(), depth };
-        let served = Served { call, one_way, slot, charge, ..Served::NONE };
+        let served = Served { call, one_way, slot, charge, ..like };
         let in_quota = self.requests.len() < self.quota;
         self.serving += 1;
         let request = self.requests.push(served, now, sender);

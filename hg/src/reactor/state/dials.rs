@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use petasos_bulk::LinkId;
-use petasos_na::provider::{Endpoint, Time, confirm};
+use petasos_na::provider::{Endpoint, Time, confirm, is_mercury};
 use petasos_na::table::{Table, id};
 use petasos_na::{Addr, Error, ErrorKind, Result};
 
@@ -88,6 +88,12 @@ impl Dials {
             *next = wish;
         }
         *next
+    }
+
+    /// The scheme of its best way, if that is one of Mercury's. They then all are.
+    pub(super) fn mercury_scheme(&self, id: DialId) -> Option<&str> {
+        let best = &self.table.get(id)?.candidates.first()?.to;
+        is_mercury(best).then(|| best.scheme())
     }
 
     pub(super) fn is_unused(&self, id: DialId) -> bool {

@@ -11,7 +11,7 @@ use petasos_na::table::Id;
 
 use super::dials::DialId;
 use super::endpoints::Connection;
-use crate::session::{PeerInfo, Session};
+use crate::session::{AnySession, PeerInfo};
 
 /// The links that need something, so that no round has to look at the others. Some of them may have
 /// ended meanwhile.
@@ -32,7 +32,7 @@ pub(super) struct Agenda {
 
 pub(super) struct Link {
     pub id: LinkId,
-    pub session: Session,
+    pub session: AnySession,
     pub connection: Option<Connection>,
     /// For a link that we made.
     pub dial: Option<DialId>,
@@ -54,8 +54,14 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub fn new(id: LinkId, connection: Option<Connection>, dial: Option<DialId>) -> Self {
-        let (session, (info, peer, failure)) = (Session::new(id.slot()), Default::default());
+    pub fn new(
+        id: LinkId,
+        connection: Option<Connection>,
+        dial: Option<DialId>,
+        is_mercury: bool,
+    ) -> Self {
+        let (session, (info, peer, failure)) =
+            (AnySession::new(id.slot(), is_mercury), Default::default());
         Self {
             id,
             session,

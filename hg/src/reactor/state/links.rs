@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use petasos_bulk::LinkId;
 use petasos_bulk::protocol::{Path, Resources, Transfers};
-use petasos_na::provider::{ConnInfo, Direct, Time};
+use petasos_na::provider::{ConnInfo, Direct, Time, addr_of, is_mercury};
 use petasos_na::table::Table;
 use petasos_na::{Error, ErrorKind, Payload, Result, log};
 
@@ -14,7 +14,7 @@ use super::dials::{DialId, Dials};
 use super::endpoints::{Connection, Endpoints, Facts};
 use super::link::{Agenda, Link};
 use crate::limits::Limits;
-use crate::session::{Context, Greeting, Handshake, Identity, PeerInfo, tick_length};
+use crate::session::{AnySession, Context, Greeting, Handshake, Identity, PeerInfo, tick_length};
 
 /// The fewest links at which idle ones are probed.
 const MIN_CROWD: usize = 64;
@@ -90,6 +90,17 @@ impl Links {
         self.table.get(self.current(target)?)?.peer.as_ref()
     }
 
+    /// The scheme of `target`, if it is one of Mercury's.
+    pub fn mercury_scheme(&self, target: Target) -> Option<String> {
+        let scheme = match target {
+            Target::Dial(dial) => self.dials.mercury_scheme(dial),
+            Target::Link(_) => {
+                self.peer(target).filter(|it| it.is_mercury()).map(|it| it.transport())
+            }
+        };
+        scheme.map(String::from)
+    }
+
     /// The one-sided access of `target`'s link, if it has a link and that has any.
     pub(super) fn direct_access(&self, target: Target, endpoints: &Endpoints) -> Option<Direct> {
         let connection = self.table.get(self.current(target)?)?.connection?;
@@ -115,7 +126,8 @@ impl Links {
 
     #[cold]
     fn start(&mut self, dial: DialId, endpoints: &mut Endpoints, now: Time) -> LinkId {
-        let (id, _) = self.table.insert_with(|id| Link::new(id, None, Some(dial)));
+        let is_mercury = self.dials.mercury_scheme(dial).is_some();
+        let (id, _) = self.table.insert_with(|id| Link::new(id, None, Some(dial), is_mercury));
         self.census.enter();
         self.dials.set_link(dial, Some(id));
         if let Err(cause) = self.connect(id, None, endpoints, now) {
@@ -187,7 +199,8 @@ impl Links {
             Some(link) => link,
             None => {
                 crowded = self.census.enter() >= cx.limits.max_peers;
-                self.table.insert_with(|id| Link::new(id, Some(connection), None)).1
+                let is_mercury = is_mercury(&info.remote);
+                self.table.insert_with(|id| Link::new(id, Some(connection), None, is_mercury)).1
             }
         };
         facts.bind(connection.conn, Some(link.id));
@@ -197,30 +210,46 @@ impl Links {
         link.watch(&mut self.agenda, cx.now);
         link.mark_dirty(&mut self.agenda);
         let refused = crowded && known.is_none() && !facts.loopback;
-        link.session.greet((!refused).then_some(handshake), max_frame);
         if refused {
             let text = "it has too many peers; raise its limits.max_peers";
             link.fail(Error::new(ErrorKind::Exhausted, text), &mut self.agenda);
         }
+        match (link.id, link.session.petasos()) {
+            (_, Some(session)) => session.greet((!refused).then_some(handshake), max_frame),
+            (id, None) if !refused => self.establish(id, None, facts),
+            _ => log!(warn, "dropped a call from Mercury's side; raise limits.max_peers"),
+        }
     }
 
-    /// Ends the handshake of a link, if its peer is the one meant.
+    /// Ends the handshake of a link, if its peer is the one meant. Mercury's peers send no `greeting`.
     #[cold]
-    pub(super) fn establish(&mut self, id: LinkId, greeting: Greeting, facts: &Facts) {
+    pub(super) fn establish(&mut self, id: LinkId, greeting: Option<Greeting>, facts: &Facts) {
         let Some(link) = self.table.get_mut(id) else { return };
         let (Some(info), Some(Connection { endpoint, conn })) = (link.info.take(), link.connection)
         else {
             unreachable!("a session greets once it has a connection")
         };
-        let remote =
-            match link.dial.map_or(Ok(info.remote), |it| self.dials.confirm(it, &greeting.addr)) {
-                Ok(remote) => remote,
-                Err(cause) => return link.fail(cause, &mut self.agenda),
-            };
-        let path =
-            Path { link: id, endpoint, conn, direct: facts.direct, incarnation: 0, lists: false };
-        link.session.establish(&greeting, facts.loopback, path);
-        let (Greeting { incarnation, addr, .. }, credentials) = (greeting, info.credentials);
+        let (incarnation, addr) = match &greeting {
+            Some(greeting) => (greeting.incarnation, greeting.addr.clone()),
+            None => (0, addr_of([info.remote.clone()]).unwrap_or_default()),
+        };
+        let remote = match link.dial.map_or(Ok(info.remote), |it| self.dials.confirm(it, &addr)) {
+            Ok(remote) => remote,
+            Err(cause) => return link.fail(cause, &mut self.agenda),
+        };
+        let (direct, mercury, credentials) = (facts.direct, greeting.is_none(), info.credentials);
+        let path = Path { link: id, endpoint, conn, direct, incarnation, lists: false, mercury };
+        match (&mut link.session, &greeting) {
+            (AnySession::Petasos(it), Some(greeting)) => {
+                it.establish(greeting, facts.loopback, path)
+            }
+            (AnySession::Mercury(it), None) => {
+                let mut random = [0; 4];
+                self.random.fill(&mut random);
+                it.establish(path, info.max_frame, u32::from_le_bytes(random))
+            }
+            _ => unreachable!("only Petasos's own sessions are greeted"),
+        }
         let sees_every_transfer = facts.direct.is_some_and(|direct| direct.sees_every_transfer());
         let peer = Arc::new(PeerInfo {
             link: id,

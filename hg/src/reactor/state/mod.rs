@@ -61,6 +61,7 @@ use crate::budget::Allowance;
 use crate::counters::Counters;
 use crate::limits::Limits;
 use crate::rpc::Header;
+use crate::session::mercury::Names;
 use crate::session::{Context, PeerInfo, shutting_down};
 use crate::status::Queues;
 
@@ -139,6 +140,16 @@ impl State {
     /// Has long requests and replies go in frames, for an engine whose pulls must not be one-sided.
     pub fn keep_to_messages(&mut self) {
         self.parts.cx.secrets = None;
+    }
+
+    /// Has requests that do not show whether their headers have checksums taken to have them.
+    pub fn expect_mercury_checksums(&mut self) {
+        self.parts.cx.mercury_checksums = true;
+    }
+
+    /// The RPCs that Mercury's peers can call.
+    pub fn names(&mut self) -> &mut Names {
+        &mut self.parts.cx.names
     }
 
     pub fn links(&mut self) -> &mut Links {

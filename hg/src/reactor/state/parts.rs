@@ -20,6 +20,7 @@ use super::registering;
 use super::requests::{Detour, Fate, Request};
 use super::served::{Assignment, Parent, Served};
 use crate::counters::Counters;
+use crate::session::mercury::ARGUMENTS_AT;
 use crate::session::{Context, Event, cancelled};
 
 /// How far two engines' ideas of one deadline may differ.
@@ -79,6 +80,12 @@ impl Parts {
             Event::Replied(id, bytes) => operations.on_reply(id, cx, |reply| Ok(*reply = bytes)),
             Event::Failed(id, cause, may_have_run) => self.fail(id, cause, may_have_run),
             Event::Dropped(cause) => self.count_lost_call(&cause),
+            Event::Arrived(tenant, arrival) => {
+                let (call, encoding, bytes) = *arrival;
+                let like = Served { encoding, arguments_at: ARGUMENTS_AT as u8, ..Served::NONE };
+                let (_, link) = self.links.table.occupant_mut(tenant).expect("events come first");
+                admission.take_in_as(call, like, link, cx.now, |it| Ok(*it = bytes));
+            }
             Event::Cancelled(tenant, serial) => {
                 if admission.cancel((tenant, serial)) {
                     self.cancel_children(serial);
@@ -139,7 +146,7 @@ impl Parts {
                     transfers.interrupt(id, bulk)
                 });
             }
-            BulkEvent::Fetched(link, is_reply, bytes) => self.on_fetched(link, is_reply, bytes),
+            BulkEvent::Fetched(link, number, bytes) => self.on_fetched(link, number, bytes),
             BulkEvent::Register(job) => self.garbage.push(registering::defer(job, &mut self.core)),
             BulkEvent::Mirrored(core, lease) => {
                 self.core.send(core, |state| state.bulk().0.retire_mirror(lease));
@@ -154,13 +161,13 @@ impl Parts {
     }
 
     /// Takes in a long message that a link has pulled.
-    fn on_fetched(&mut self, link: LinkId, is_reply: bool, bytes: Result<Vec<u8>>) {
+    fn on_fetched(&mut self, link: LinkId, number: u64, bytes: Result<Vec<u8>>) {
         let Self { links, admission, cx, .. } = self;
         let Some(link) = links.table.get_mut(link).filter(|it| it.failure.is_none()) else {
             return;
         };
         link.mark_dirty(&mut links.agenda);
-        match link.session.on_fetched(is_reply, bytes, cx) {
+        match link.session.on_fetched(number, bytes, cx) {
             Ok(Some((call, bytes))) => admission.take_in(call, link, cx.now, |it| Ok(*it = bytes)),
             Ok(None) => {}
             Err(cause) => link.fail(cause, &mut links.agenda),
@@ -237,8 +244,8 @@ impl Parts {
                     link.mark_dirty(&mut links.agenda);
                     &mut link.session
                 });
-                let may_have_run =
-                    session.is_none_or(|session| session.abort_call(id, operation.slot));
+                let may_have_run = session
+                    .is_none_or(|session| session.abort_call(id, operation.slot, &mut cx.bulk));
                 Err(self.call_error(
                     name,
                     Some(link),

@@ -178,18 +178,22 @@ impl<'a> Post<'a> {
             enveloped,
             depth,
         };
-        if !link.session.can_call_at_once(payload.len(), enveloped) {
-            link.session.call(call, take(payload), take(offers));
-            link.mark_dirty(&mut links.agenda);
-        } else if !offers.is_empty() && link.session.may_lend() {
-            let wire = &mut endpoints.outlet(link.connection, cx.now);
-            if !link.session.call_with_grants((call, take(payload), take(offers)), wire, cx) {
+        match link.session.petasos().filter(|it| it.can_call_at_once(payload.len(), enveloped)) {
+            None => {
+                link.session.call(call, take(payload), take(offers));
                 link.mark_dirty(&mut links.agenda);
             }
-        } else {
-            let wire: &mut dyn Wire = &mut endpoints.outlet(link.connection, cx.now);
-            operation.slot = Some(link.session.call_at_once(&call, payload, wire, cx));
-            cx.events.extend(one_way.then_some(Event::Left(id)));
+            Some(session) if !offers.is_empty() && session.may_lend() => {
+                let wire = &mut endpoints.outlet(link.connection, cx.now);
+                if !session.call_with_grants((call, take(payload), take(offers)), wire, cx) {
+                    link.mark_dirty(&mut links.agenda);
+                }
+            }
+            Some(session) => {
+                let wire: &mut dyn Wire = &mut endpoints.outlet(link.connection, cx.now);
+                operation.slot = Some(session.call_at_once(&call, payload, wire, cx));
+                cx.events.extend(one_way.then_some(Event::Left(id)));
+            }
         }
         link.watch(&mut links.agenda, cx.now);
         let first = !self.state.in_round && link.is_first_post(self.state.rounds);
@@ -414,13 +418,14 @@ pub(crate) fn call_at_once(
         && state.life.is_working()
         && operations.len() < cx.limits.max_pending
         && let Some(link) = links.current(target).and_then(|id| links.table.get_mut(id))
-        && link.session.can_call_at_once(bytes.len(), enveloped)
+        && let Some(session) = link.session.petasos()
+        && session.can_call_at_once(bytes.len(), enveloped)
     {
         counters.calls_started += 1;
         let (id, operation) =
             operations.add(deadline, 0, 0, || calling(Manner::TwoWay, name, link.id));
         let call = Outbound { id, deadline: Some(deadline), one_way: false, enveloped, depth: 0 };
-        operation.slot = Some(link.session.call_at_once(
+        operation.slot = Some(session.call_at_once(
             &call,
             bytes,
             &mut endpoints.outlet(link.connection, cx.now),

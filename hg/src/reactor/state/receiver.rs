@@ -60,7 +60,9 @@ impl Receiver<'_> {
                 link.watch(&mut links.agenda, cx.now);
                 admission.take_in(call, link, cx.now, |payload| Ok(*payload = bytes));
             }
-            Ok(Some(Arrival::Greeting(greeting))) => links.establish(id, greeting, self.facts),
+            Ok(Some(Arrival::Greeting(greeting))) => {
+                links.establish(id, Some(greeting), self.facts)
+            }
             Err(cause) => link.fail(cause, &mut links.agenda),
         }
     }
@@ -108,12 +110,14 @@ impl Sink for Receiver<'_> {
         let Some((_, link @ Link { failure: None, .. })) = link else {
             return std::hint::cold_path();
         };
-        if let Some((id, bytes)) = link.session.short_reply(frame) {
-            if link.session.has_unsent_calls() {
+        let id = link.id;
+        let Some(session) = link.session.petasos() else { return self.on_any_frame(id, frame) };
+        if let Some((id, bytes)) = session.short_reply(frame) {
+            if session.has_unsent_calls() {
                 link.mark_dirty(&mut links.agenda);
             }
             operations.on_reply(id, cx, |payload| payload.fill(bytes));
-        } else if let Some((call, bytes)) = link.session.short_request(frame, cx) {
+        } else if let Some((call, bytes)) = session.short_request(frame, cx) {
             if !admission.has_requests() {
                 // This thread may have been stopped since it last read the clock.
                 cx.now = cx.now.max(clock.coarse());
@@ -121,7 +125,6 @@ impl Sink for Receiver<'_> {
             link.watch(&mut links.agenda, cx.now);
             admission.take_in(call, link, cx.now, |payload| payload.fill(bytes));
         } else {
-            let id = link.id;
             self.on_any_frame(id, frame);
         }
     }
@@ -130,13 +133,19 @@ impl Sink for Receiver<'_> {
         let Parts { links: Links { table, agenda, .. }, cx, .. } = self.to;
         let link = table.get_mut(self.facts.link(conn)?).filter(|link| link.failure.is_none())?;
         link.watch(agenda, cx.now);
-        link.session.on_frame_begun(len).map_err(|cause| link.fail(cause, agenda)).ok()?;
-        link.session.place(zerocopy::transmute!(*head), len, &mut cx.bulk)
+        link.session
+            .petasos()?
+            .on_frame_begun(len)
+            .map_err(|cause| link.fail(cause, agenda))
+            .ok()?;
+        link.session.petasos()?.place(zerocopy::transmute!(*head), len, &mut cx.bulk)
     }
 
     fn placed(&mut self, conn: ConnId, head: &[u8; PLACED_HEAD], len: usize) {
         let head: Head = zerocopy::transmute!(*head);
-        self.on_link(conn, |link, cx| link.session.placed(head, len, &mut cx.bulk));
+        self.on_link(conn, |link, cx| {
+            link.session.petasos().map_or(Ok(()), |it| it.placed(head, len, &mut cx.bulk))
+        });
     }
 
     fn completed(&mut self, op: OpId, result: Result<()>) {

@@ -187,8 +187,15 @@ impl End {
             }
             Some(Arrival::Greeting(greeting)) => {
                 let (link, conn) = (Table::<LinkId, ()>::default().insert(()), ConnId(0));
-                let path =
-                    Path { link, endpoint: 0, conn, direct: None, incarnation: 0, lists: false };
+                let path = Path {
+                    link,
+                    endpoint: 0,
+                    conn,
+                    direct: None,
+                    incarnation: 0,
+                    lists: false,
+                    mercury: false,
+                };
                 self.session.establish(&greeting, self.own, path);
             }
             None => {}

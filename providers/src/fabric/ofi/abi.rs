@@ -44,6 +44,7 @@ constants! {
     FI_SEND: u64 = 1 << 11;
     FI_REMOTE_READ: u64 = 1 << 12;
     FI_REMOTE_WRITE: u64 = 1 << 13;
+    FI_REMOTE_CQ_DATA: u64 = 1 << 17;
     FI_COMPLETION: u64 = 1 << 24;
     FI_INJECT: u64 = 1 << 25;
     FI_DELIVERY_COMPLETE: u64 = 1 << 28;
@@ -90,6 +91,7 @@ constants! {
     FI_WAIT_NONE: c_int = 0;
     FI_WAIT_FD: c_int = 3;
     FI_CQ_FORMAT_MSG: c_int = 2;
+    FI_CQ_FORMAT_TAGGED: c_int = 4;
     FI_GETWAIT: c_int = 5;
     FI_ENABLE: c_int = 6;
     FI_CONNREQ: u32 = 1;
@@ -98,6 +100,7 @@ constants! {
 
     FI_EOTHER: c_int = 256;
     FI_EAVAIL: c_int = 259;
+    FI_ETRUNC: c_int = 265;
     FI_ENOKEY: c_int = 266;
 }
 
@@ -169,6 +172,7 @@ structs! {
 
     fi_context2 { internal: [usize; 8] }
     fi_cq_msg_entry { op_context: Void, flags: u64, len: usize }
+    fi_cq_tagged_entry { op_context: Void, flags: u64, len: usize, buf: Unused, data: u64, tag: u64 }
     fi_cq_err_entry {
         op_context: Void, flags: u64, len: usize, buf: Unused, data: u64, tag: u64, olen: usize,
         err: c_int, prov_errno: c_int, err_data: Void, err_data_size: usize,
@@ -229,7 +233,7 @@ structs! {
     fi_ops_cq {
         size: usize,
         read: unsafe extern "C" fn(*mut fid_cq, *mut fi_cq_msg_entry, usize) -> isize,
-        readfrom: Unused,
+        readfrom: unsafe extern "C" fn(*mut fid_cq, *mut fi_cq_tagged_entry, usize, *mut u64) -> isize,
         readerr: unsafe extern "C" fn(*mut fid_cq, *mut fi_cq_err_entry, u64) -> isize,
         sread: Unused, sreadfrom: Unused, signal: Unused,
         strerror: unsafe extern "C" fn(
@@ -258,6 +262,8 @@ structs! {
         recvv: Unused, recvmsg: Unused, send: Unused, sendv: Unused,
         sendmsg: unsafe extern "C" fn(*mut fid_ep, *const fi_msg, u64) -> isize,
         inject: unsafe extern "C" fn(*mut fid_ep, *const u8, usize, u64) -> isize,
+        senddata: Unused,
+        injectdata: unsafe extern "C" fn(*mut fid_ep, *const u8, usize, u64, u64) -> isize,
     }
     fi_ops_tagged {
         size: usize,

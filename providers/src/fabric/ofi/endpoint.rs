@@ -16,8 +16,8 @@ const MAX_NAME: usize = 255;
 const TAG: u64 = 0;
 
 /// A peer's place in an address vector.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Address(u64);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Address(pub(super) u64);
 
 impl Address {
     /// What a connected endpoint takes.
@@ -84,6 +84,15 @@ pub(crate) struct Remote {
     pub key: u64,
 }
 
+/// What a message carries beside its bytes.
+#[derive(Clone, Copy)]
+pub(crate) enum Mark {
+    Plain,
+    /// A number for its completion.
+    Data(u64),
+    Tag(u64),
+}
+
 /// An endpoint, or a receive queue that several share.
 pub(crate) struct Endpoint {
     pub(super) object: Arc<Object>,
@@ -102,8 +111,9 @@ impl Endpoint {
     ) -> Result<Self, Errno> {
         let bound = [&addresses.0].into_iter().chain(events.map(|events| &events.queue.object));
         let open = || keeping_signals(|| Self::open(domain, info, completions, bound));
-        // Only rxm reads one of our settings as late as this.
-        match info.provider_name().contains("ofi_rxm") {
+        // Only rxm reads one of our settings as late as this. It ignores a peer whose eager limit
+        // differs from its own, so Mercury's must be left as it is.
+        match info.provider_name().contains("ofi_rxm") && !info.for_mercury {
             true => info.library.settings.during(open),
             false => open(),
         }
@@ -181,19 +191,26 @@ impl Endpoint {
         unsafe { ((*(*raw).cm).shutdown)(raw, 0) };
     }
 
+    /// That of Petasos's own messages.
+    #[inline]
+    pub fn usual_mark(&self) -> Mark {
+        if self.is_tagged { Mark::Tag(TAG) } else { Mark::Plain }
+    }
+
     /// Sends a copy of `message`, with no completion.
     ///
     /// # Safety
     ///
-    /// `to` is valid for this endpoint, and `message` is within the inject size.
+    /// `to` and `mark` are valid for this endpoint, and `message` is within the inject size.
     #[inline]
-    pub unsafe fn inject(&self, message: &[u8], to: Address) -> Result<(), Errno> {
-        let raw = self.raw();
+    pub unsafe fn inject(&self, message: &[u8], to: Address, mark: Mark) -> Result<(), Errno> {
+        let (raw, start, len) = (self.raw(), message.as_ptr(), message.len());
         // SAFETY: the caller's promise.
         Errno::check(unsafe {
-            match self.is_tagged {
-                true => ((*(*raw).tagged).inject)(raw, message.as_ptr(), message.len(), to.0, TAG),
-                false => ((*(*raw).msg).inject)(raw, message.as_ptr(), message.len(), to.0),
+            match mark {
+                Mark::Tag(tag) => ((*(*raw).tagged).inject)(raw, start, len, to.0, tag),
+                Mark::Data(data) => ((*(*raw).msg).injectdata)(raw, start, len, data, to.0),
+                Mark::Plain => ((*(*raw).msg).inject)(raw, start, len, to.0),
             }
         })
         .map(drop)
@@ -203,13 +220,13 @@ impl Endpoint {
     ///
     /// # Safety
     ///
-    /// `to` is valid for this endpoint. The memory and the context are the fabric's until the
-    /// operation completes or the endpoint closes.
+    /// `to` and `mark` are valid for this endpoint. The memory and the context are the fabric's until
+    /// the operation completes or the endpoint closes.
     #[inline]
     pub unsafe fn send(
         &self,
         local: Local<'_>,
-        to: Address,
+        (to, mark): (Address, Mark),
         inject: bool,
         context: Context,
     ) -> Result<(), Errno> {
@@ -217,34 +234,57 @@ impl Endpoint {
         let (msg_iov, desc) = (&raw const vector, &raw mut descriptor);
         let (iov_count, addr, context) = (1, to.0, context.0);
         let flags = if inject { FI_COMPLETION | FI_INJECT } else { FI_COMPLETION };
+        let (data, flags) = match mark {
+            Mark::Data(data) => (data, flags | FI_REMOTE_CQ_DATA),
+            _ => (0, flags),
+        };
         // SAFETY: the caller's promise. Without `FI_ASYNC_IOV` the vectors are copied.
         Errno::check(unsafe {
-            if self.is_tagged {
-                let (tag, ignore) = (TAG, 0);
+            if let Mark::Tag(tag) = mark {
                 let message =
-                    fi_msg_tagged { msg_iov, desc, iov_count, addr, tag, ignore, context, data: 0 };
+                    fi_msg_tagged { msg_iov, desc, iov_count, addr, tag, ignore: 0, context, data };
                 ((*(*raw).tagged).sendmsg)(raw, &message, flags)
             } else {
-                let message = fi_msg { msg_iov, desc, iov_count, addr, context, data: 0 };
+                let message = fi_msg { msg_iov, desc, iov_count, addr, context, data };
                 ((*(*raw).msg).sendmsg)(raw, &message, flags)
             }
         })
         .map(drop)
     }
 
+    /// Posts a receive for one of Petasos's own messages.
+    ///
     /// # Safety
     ///
     /// As for [`send`](Self::send), and the memory is writable.
     #[inline]
     pub unsafe fn receive(&self, local: Local<'_>, context: Context) -> Result<(), Errno> {
-        let (raw, (_, descriptor), span) = (self.raw(), local.parts(), local.span);
+        // SAFETY: the caller's promise.
+        unsafe { self.receive_among(local, self.is_tagged.then_some(0), context) }
+    }
+
+    /// The same for an untagged message, or else for one whose tag differs from [`TAG`] only in the
+    /// bits of `ignore`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`receive`](Self::receive), and the endpoint has such messages.
+    #[inline]
+    pub unsafe fn receive_among(
+        &self,
+        local: Local<'_>,
+        ignore: Option<u64>,
+        context: Context,
+    ) -> Result<(), Errno> {
+        let (raw, (_, desc), span) = (self.raw(), local.parts(), local.span);
+        let (start, len, anyone) = (span.as_ptr(), span.len(), FI_ADDR_UNSPEC);
         // SAFETY: the caller's promise.
         Errno::check(unsafe {
-            let (start, len, anyone) = (span.as_ptr(), span.len(), FI_ADDR_UNSPEC);
-            if self.is_tagged {
-                ((*(*raw).tagged).recv)(raw, start, len, descriptor, anyone, TAG, 0, context.0)
-            } else {
-                ((*(*raw).msg).recv)(raw, start, len, descriptor, anyone, context.0)
+            match ignore {
+                Some(it) => {
+                    ((*(*raw).tagged).recv)(raw, start, len, desc, anyone, TAG, it, context.0)
+                }
+                None => ((*(*raw).msg).recv)(raw, start, len, desc, anyone, context.0),
             }
         })
         .map(drop)

@@ -16,6 +16,8 @@ pub(crate) enum Kind {
     Connected,
     /// Reliable, with any number of peers: libfabric's reliable datagrams.
     Unconnected,
+    /// The same, as Mercury uses it: with tags, completion data and the senders' addresses.
+    Mercury,
     /// Unreliable.
     Datagram,
 }
@@ -26,6 +28,8 @@ pub(crate) struct Query<'a> {
     /// Empty for any.
     pub provider: &'a str,
     pub kind: Kind,
+    /// 0 for any.
+    pub protocol: u32,
     pub domain: Option<&'a str>,
     pub auth_key: &'a [u8],
     /// An address of this host to bind to.
@@ -36,7 +40,8 @@ pub(crate) struct Query<'a> {
 
 impl<'a> Query<'a> {
     pub fn new(provider: &'a str, kind: Kind) -> Self {
-        Self { provider, kind, domain: None, auth_key: &[], source: None, destination: None }
+        let (domain, source, destination) = Default::default();
+        Self { provider, kind, protocol: 0, domain, auth_key: &[], source, destination }
     }
 
     /// What fits, best first: with one-sided access if anything has it.
@@ -45,6 +50,7 @@ impl<'a> Query<'a> {
             Kind::Connected => &[FI_RMA, 0],
             // Tagged messages are what providers tune, for MPI. Over tcp, rxm adds them no header.
             Kind::Unconnected => &[FI_TAGGED | FI_RMA, FI_RMA, 0],
+            Kind::Mercury => &[FI_TAGGED | FI_RMA | FI_SOURCE],
             Kind::Datagram => &[0],
         };
         let mut answers = wishes.iter().map(|wish| self.ask(library, FI_MSG | wish));
@@ -66,7 +72,8 @@ impl<'a> Query<'a> {
         })?;
         let mut found = Vec::new();
         // SAFETY: the list is ours, and each entry can be freed alone once it is cut from it.
-        while let Some(info) = unsafe { Info::own(library, next) } {
+        while let Some(mut info) = unsafe { Info::own(library, next) } {
+            info.for_mercury = self.kind == Kind::Mercury;
             // SAFETY: as above.
             next = unsafe { ptr::replace(&raw mut (*info.as_ptr()).next, ptr::null_mut()) };
             found.push(info);
@@ -98,9 +105,10 @@ impl<'a> Query<'a> {
             domain.mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
             endpoint.r#type = match self.kind {
                 Kind::Connected => FI_EP_MSG,
-                Kind::Unconnected => FI_EP_RDM,
+                Kind::Unconnected | Kind::Mercury => FI_EP_RDM,
                 Kind::Datagram => FI_EP_DGRAM,
             };
+            endpoint.protocol = self.protocol;
             if self.kind == Kind::Datagram {
                 info.mode |= FI_MSG_PREFIX;
             } else {
@@ -141,6 +149,8 @@ pub(crate) struct Info {
     pub library: &'static Library,
     /// Whether its completions are only ever polled for, and never slept on.
     pub polled: bool,
+    /// Whether it was asked for as [`Kind::Mercury`].
+    pub for_mercury: bool,
     raw: NonNull<fi_info>,
 }
 
@@ -161,7 +171,7 @@ impl Info {
     ///
     /// `raw` is null, or comes from `library` and is ours to free.
     pub(super) unsafe fn own(library: &'static Library, raw: *mut fi_info) -> Option<Self> {
-        NonNull::new(raw).map(|raw| Self { library, polled: false, raw })
+        NonNull::new(raw).map(|raw| Self { library, polled: false, for_mercury: false, raw })
     }
 
     pub(super) fn as_ptr(&self) -> *mut fi_info {

@@ -12,8 +12,8 @@ mod object;
 mod queues;
 mod signals;
 
-pub(super) use self::endpoint::{Address, AddressVector, Endpoint, Listener, Local, Remote};
+pub(super) use self::endpoint::{Address, AddressVector, Endpoint, Listener, Local, Mark, Remote};
 pub(super) use self::info::{Info, Kind, Query};
 pub(super) use self::library::{Errno, Library, Version, check_descriptors};
 pub(super) use self::object::{Context, Domain, Region};
-pub(super) use self::queues::{CompletionQueue, Event, EventQueue, Failure, Queue};
+pub(super) use self::queues::{CompletionQueue, Event, EventQueue, Failure, Origin, Queue};

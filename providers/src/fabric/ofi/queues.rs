@@ -1,6 +1,7 @@
 //! Completion queues and event queues, and sleeping on them.
 
 use std::ffi::c_int;
+use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::{mem, ptr};
@@ -8,7 +9,7 @@ use std::{mem, ptr};
 use super::abi::*;
 use super::library::text;
 use super::object::Object;
-use super::{Context, Domain, Errno, Info, Library};
+use super::{Address, Context, Domain, Errno, Info, Library};
 
 /// The most completions that one read returns.
 const BATCH: usize = 64;
@@ -75,9 +76,19 @@ impl From<Errno> for Failure {
 /// The end of an operation. The length means something only for a receive.
 pub(crate) type Completion = (Context, Result<usize, Box<Failure>>);
 
+/// Where a message came from, and what it carried beside its bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct Origin {
+    pub address: Address,
+    pub data: u64,
+    pub tag: u64,
+}
+
 pub(crate) struct CompletionQueue {
     pub queue: Queue,
     batch: Vec<fi_cq_msg_entry>,
+    /// Those of the batch, if the queue was opened for them.
+    origins: Option<Vec<Origin>>,
     next: usize,
     failed: Option<(Context, Box<Failure>)>,
 }
@@ -86,18 +97,19 @@ pub(crate) struct CompletionQueue {
 unsafe impl Send for CompletionQueue {}
 
 impl CompletionQueue {
-    /// A `polled` queue has no descriptor, which software signals with two system calls a message.
-    pub fn open(domain: &Domain, size: usize, polled: bool) -> Result<Self, Errno> {
+    /// One that is only polled has no descriptor, which software signals with two system calls a message.
+    pub fn open(domain: &Domain, size: usize, info: &Info) -> Result<Self, Errno> {
         // SAFETY: zeros are valid attributes, and ask for the defaults.
         let queue = Queue::open(domain, |wait_obj| unsafe {
-            if polled && wait_obj != FI_WAIT_NONE {
+            if info.polled && wait_obj != FI_WAIT_NONE {
                 return Err(Errno(libc::ENOSYS));
             }
-            let format = FI_CQ_FORMAT_MSG;
+            let format = if info.for_mercury { FI_CQ_FORMAT_TAGGED } else { FI_CQ_FORMAT_MSG };
             let mut attributes = fi_cq_attr { size, format, wait_obj, ..mem::zeroed() };
             domain.child(|table| table.cq_open, &mut attributes)
         })?;
-        Ok(Self { queue, batch: Vec::with_capacity(BATCH), next: 0, failed: None })
+        let origins = info.for_mercury.then(Vec::new);
+        Ok(Self { queue, batch: Vec::with_capacity(BATCH), origins, next: 0, failed: None })
     }
 
     /// Makes progress, and fetches a batch for [`pop`](Self::pop). False if the queue is empty.
@@ -106,15 +118,48 @@ impl CompletionQueue {
         let raw = self.queue.object.as_ptr::<fid_cq>();
         self.batch.clear();
         self.next = 0;
-        // SAFETY: the batch has room for that many entries of the queue's format.
-        match Errno::check(unsafe { ((*(*raw).ops).read)(raw, self.batch.as_mut_ptr(), BATCH) }) {
-            // SAFETY: the call wrote that many.
-            Ok(count) => unsafe { self.batch.set_len(count.min(BATCH)) },
+        let outcome = match self.origins {
+            Some(_) => self.read_with_origins(),
+            // SAFETY: the batch has room for that many entries of the queue's format, and the call
+            // says how many it wrote.
+            None => unsafe {
+                Errno::check(((*(*raw).ops).read)(raw, self.batch.as_mut_ptr(), BATCH))
+                    .map(|count| self.batch.set_len(count.min(BATCH)))
+            },
+        };
+        match outcome {
+            Ok(()) => {}
             Err(Errno::AGAIN) => {}
             Err(Errno(FI_EAVAIL)) => self.failed = self.read_failure(),
             Err(errno) => petasos_na::log!(warn, %errno, "cannot read a completion queue"),
         }
         !self.batch.is_empty() || self.failed.is_some()
+    }
+
+    #[inline(never)]
+    fn read_with_origins(&mut self) -> Result<(), Errno> {
+        let raw = self.queue.object.as_ptr::<fid_cq>();
+        let mut entries = [const { MaybeUninit::<fi_cq_tagged_entry>::uninit() }; BATCH];
+        let mut senders = [FI_ADDR_UNSPEC; BATCH];
+        // SAFETY: both arrays have room for that many, and the entries are of the queue's format.
+        let count = Errno::check(unsafe {
+            ((*(*raw).ops).readfrom)(raw, entries.as_mut_ptr().cast(), BATCH, senders.as_mut_ptr())
+        })?;
+        let origins = self.origins.get_or_insert_default();
+        origins.clear();
+        for (entry, sender) in entries.iter().zip(senders).take(count) {
+            // SAFETY: the call wrote that many.
+            let fi_cq_tagged_entry { op_context, flags, len, data, tag, .. } =
+                unsafe { entry.assume_init_read() };
+            self.batch.push(fi_cq_msg_entry { op_context, flags, len });
+            origins.push(Origin { address: Address(sender), data, tag });
+        }
+        Ok(())
+    }
+
+    /// That of the receive that [`pop`](Self::pop) has just returned, if the queue tells.
+    pub fn origin(&self) -> Option<Origin> {
+        self.origins.as_ref()?.get(self.next.checked_sub(1)?).copied()
     }
 
     /// Whether the last read may have left completions in the queue.

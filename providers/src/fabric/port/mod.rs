@@ -1,6 +1,5 @@
 //! What connected and unconnected endpoints share: the connections and their [`Provider`].
 
-mod alarm;
 mod backlog;
 mod lifecycle;
 mod opening;
@@ -19,14 +18,14 @@ use petasos_na::provider::{
 use petasos_na::{Error, ErrorKind, Result};
 use slab::Slab;
 
-use self::alarm::Alarm;
 use self::backlog::Backlog;
 pub(super) use self::lifecycle::State;
 use self::opening::Opening;
 pub(super) use self::receiving::OWN_RECEIVES;
 use self::stall::Stall;
-use self::transfers::{MAX_TRANSFERS, Registered, Transfer, Transfers};
+use self::transfers::{MAX_TRANSFERS, Transfer, Transfers};
 use super::addresses::Peer;
+use super::alarm::Alarm;
 use super::buffers::Buffer;
 use super::contexts::Contexts;
 use super::device::{Device, MAX_OPERATIONS};
@@ -35,6 +34,7 @@ use super::ofi::{Address, Endpoint, Failure, Info, Queue};
 use super::order::Order;
 use super::outbox::{Outbox, WINDOW};
 use super::profile::{MAX_FRAME, Profile, is_stream};
+use super::registered::Registered;
 use super::route::Scheme;
 use super::wire::{Header, Hello, MAX_CONNECTIONS, MIN_MESSAGE, Ticket};
 use super::{explain, slingshot};

@@ -135,12 +135,19 @@ impl Port {
         let inject = len < self.profile.inject;
         if inject && self.profile.silent && may_be_silent && kind == Kind::Data {
             // SAFETY: the peer is this endpoint's, and the message is short enough.
-            unsafe { endpoint.inject(buffer.bytes(), peer) }?;
+            unsafe { endpoint.inject(buffer.bytes(), peer, endpoint.usual_mark()) }?;
             outbox.silent += 1;
         } else {
             self.operations.post(|context| {
                 // SAFETY: unless the message is injected, its buffer stays with the context.
-                unsafe { endpoint.send(outbox.queue[0].buffer.filled(), peer, inject, context) }?;
+                unsafe {
+                    endpoint.send(
+                        outbox.queue[0].buffer.filled(),
+                        (peer, endpoint.usual_mark()),
+                        inject,
+                        context,
+                    )
+                }?;
                 let buffer = outbox.queue.pop_front_if(|_| !inject).map(|message| message.buffer);
                 Ok(Operation::Send { conn, place, len, buffer })
             })?;

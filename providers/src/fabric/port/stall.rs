@@ -3,46 +3,26 @@
 //! An unconnected endpoint over kernel streams never says which. So after a moment we knock at the
 //! peer's port ourselves, and a refusal ends the connection. Otherwise the engine's deadlines do.
 
-use std::io;
-use std::time::Duration;
-
-use petasos_na::fork::ParentOnly;
 use petasos_na::provider::{ConnId, Endpoint, Time};
-use socket2::{Domain, Socket, Type};
 
 use super::{Connection, Path, Port, State};
+use crate::fabric::knock::{KNOCK_AFTER, Knock, MAX_BACKOFF};
 use crate::fabric::ofi::Errno;
 use crate::fabric::{explain, profile};
 use crate::host;
 
-/// The longest pause between tries.
-const MAX_BACKOFF: Duration = Duration::from_millis(20);
-/// Longer than connecting to a peer that is making progress takes.
-const KNOCK_AFTER: Duration = Duration::from_millis(100);
-
 pub(super) struct Stall {
     since: Time,
-    knock: Option<ParentOnly<Socket>>,
+    knock: Knock,
 }
 
 impl Stall {
     pub fn new(since: Time) -> Self {
-        Self { since, knock: None }
+        Self { since, knock: Knock::default() }
     }
 
     fn is_refused_by(&mut self, peer: &Endpoint) -> bool {
-        let outcome = match &self.knock {
-            Some(socket) => socket.take_error().ok().flatten(),
-            None => host::numeric(peer).ok().and_then(|address| {
-                let socket = ParentOnly::open(|| {
-                    Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
-                });
-                self.knock.insert(socket.ok()?).connect(&address.into()).err()
-            }),
-        };
-        // A reset comes from a listener that ended with the knock still in its queue.
-        use io::ErrorKind::{ConnectionRefused, ConnectionReset};
-        outcome.is_some_and(|error| matches!(error.kind(), ConnectionRefused | ConnectionReset))
+        host::numeric(peer).is_ok_and(|address| self.knock.is_refused_at(address))
     }
 }
 

@@ -12,7 +12,8 @@ use petasos_na::{Error, ErrorKind, Result};
 use super::{Operation, Port, State};
 use crate::fabric::explain::{self, disconnected};
 use crate::fabric::ofi::abi::*;
-use crate::fabric::ofi::{Domain, Errno, Failure, Local, Region, Remote};
+use crate::fabric::ofi::{Domain, Errno, Failure, Local, Remote};
+use crate::fabric::registered::{Registered, flags};
 
 /// The most transfers that one connection has posted.
 pub(super) const MAX_TRANSFERS: usize = 32;
@@ -48,24 +49,6 @@ impl Transfers {
     pub fn completed(&mut self, transfer: &Transfer) {
         self.posted -= 1;
         self.posted_bytes -= transfer.local.len();
-    }
-}
-
-/// Memory that the engine has registered.
-pub(super) struct Registered {
-    span: Span,
-    access: Access,
-    /// Memory for local use has none, unless the provider needs it.
-    region: Option<Region>,
-}
-
-/// What to register memory for, unless it needs no region.
-fn flags(access: Access, pins_local: bool) -> Option<u64> {
-    match access {
-        Access::LocalRead => pins_local.then_some(FI_WRITE),
-        Access::LocalWrite => pins_local.then_some(FI_READ | FI_WRITE),
-        Access::RemoteRead => Some(FI_REMOTE_READ),
-        Access::RemoteWrite => Some(FI_REMOTE_WRITE),
     }
 }
 
@@ -110,15 +93,14 @@ unsafe impl Rma for Port {
     }
 
     unsafe fn register(&mut self, span: Span, access: Access) -> Result<Registration> {
-        if access == Access::RemoteWrite && !self.direct().put {
+        if matches!(access, Access::RemoteWrite | Access::RemoteReadWrite) && !self.direct().put {
             let text = format!("{} cannot take back memory that peers write", self.scheme);
             return Err(Error::new(ErrorKind::Unsupported, text));
         }
         self.end_partings();
-        let flags = flags(access, self.device.info.needs(FI_MR_LOCAL));
         // SAFETY: the caller's promise.
-        let region = flags.map(|flags| unsafe { self.device.register(span, flags) }).transpose()?;
-        Ok(Registration(self.regions.insert(Registered { span, access, region })))
+        let registered = unsafe { Registered::new(&self.device, span, access) }?;
+        Ok(Registration(self.regions.insert(registered)))
     }
 
     fn registrar(&self) -> Option<Arc<dyn Registrar>> {
@@ -149,14 +131,7 @@ unsafe impl Rma for Port {
     }
 
     unsafe fn revoke(&mut self, registration: Registration) -> Result<()> {
-        match self.regions.try_remove(registration.0) {
-            Some(Registered {
-                access: Access::RemoteRead | Access::RemoteWrite,
-                region: Some(region),
-                ..
-            }) => region.close().map_err(|errno| explain::call("deregister memory", errno)),
-            _ => Ok(()),
-        }
+        self.regions.try_remove(registration.0).map_or(Ok(()), Registered::revoke)
     }
 
     unsafe fn lend(
@@ -166,16 +141,11 @@ unsafe impl Rma for Port {
         span: Span,
         _: Option<&Arc<Arena>>,
     ) -> Option<Grant> {
-        let registered = self.regions.get(registration.0)?;
-        let offset = registered.span.offset_of(span)?;
-        let by_address = self.device.info.needs(FI_MR_VIRT_ADDR);
-        let address = if by_address { span.as_ptr().addr() } else { offset } as u64;
-        let is_remote = matches!(registered.access, Access::RemoteRead | Access::RemoteWrite);
-        let key = registered.region.as_ref().filter(|_| is_remote)?.key()?;
+        let grant = self.regions.get(registration.0)?.grant(span, &self.device.info)?;
         let transfers = &mut self.connections.get_mut(conn.0)?.transfers;
         (transfers.grants, transfers.has_lent) = (transfers.grants + 1, true);
         self.device.grants += 1;
-        Some(Grant { address, key, extra: 0 })
+        Some(grant)
     }
 
     fn recall(&mut self, conn: ConnId, _: Grant) {

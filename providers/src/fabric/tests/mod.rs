@@ -33,7 +33,8 @@ pub(super) fn alone(variables: &[(&str, &str)]) -> bool {
 impl Side {
     fn open(at: &Endpoint, role: Role) -> Result<(Self, Endpoint)> {
         let route = resolve(at, role, &FabricConfig::default())?.remove(0);
-        let provider = open(&route, &FabricConfig::default(), false, WINDOW)?;
+        let provider =
+            open(&route, (&FabricConfig::default(), &Default::default()), false, WINDOW)?;
         Ok((Self::new(provider), route.endpoint))
     }
 

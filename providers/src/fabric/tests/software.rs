@@ -247,8 +247,13 @@ fn wrong_provider_domain_or_key_is_an_error_that_names_it() {
         assert!(error.kind() == kind && error.to_string().contains(part), "{error:?}");
     }
     let config = setting(Some("lo"), None);
-    open(&resolve(&endpoint(TCP), Role::Listen, &config).unwrap()[0], &config, false, u64::MAX)
-        .unwrap();
+    open(
+        &resolve(&endpoint(TCP), Role::Listen, &config).unwrap()[0],
+        (&config, &Default::default()),
+        false,
+        u64::MAX,
+    )
+    .unwrap();
 }
 
 #[test]
