@@ -123,6 +123,7 @@ fn serve(protocol: &str, hostfile: &str, busy: bool) -> Result<()> {
     let engine = builder.build_with(register)?;
     engine.shutdown_on_signals(Duration::from_secs(1))?;
     addr_file::write(hostfile, &mercury::to_text(engine.addr())?.parse()?)?;
+    println!("{}", engine.addr());
     engine.closed().wait()
 }
 

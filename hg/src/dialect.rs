@@ -15,7 +15,7 @@ pub enum Dialect {
     /// `MARGO_REGISTER`, or `MARGO_REGISTER_PROVIDER` with the RPC's [service](crate::Rpc::service).
     #[default]
     Margo,
-    /// The same, with a `std::string` for each string.
+    /// `engine.define`, whose strings are `std::string`s, and whose provider is 0 by default.
     Thallium,
     /// `HG_Register_name`.
     Mercury,
@@ -33,8 +33,10 @@ pub(crate) struct Alias {
 }
 
 impl Dialect {
-    /// The id by which `name` is called at `provider`.
-    pub(crate) fn alias(self, name: &str, provider: u16) -> Alias {
+    /// The id by which `name` is called at `provider`, or else at the one that its library has by default.
+    pub(crate) fn alias(self, name: &str, provider: Option<u16>) -> Alias {
+        let provider =
+            provider.unwrap_or(if self == Self::Thallium { 0 } else { DEFAULT_PROVIDER });
         let margo = || u64::from(jenkins(name.as_bytes())) << 32 | u64::from(provider);
         let (id, margo, encoding) = match self {
             Self::Margo => (margo(), true, Encoding::HgProc),
@@ -48,9 +50,12 @@ impl Dialect {
     /// The ids at which a handler of `name` in `service` answers.
     pub(crate) fn aliases(self, name: &str, service: u16) -> Vec<Alias> {
         let margo = if self == Self::Thallium { self } else { Self::Margo };
-        let mut all = vec![self.alias(name, service), margo.alias(name, service)];
+        let mut all = vec![self.alias(name, Some(service)), margo.alias(name, Some(service))];
         if service == 0 {
-            all.extend([margo.alias(name, DEFAULT_PROVIDER), Self::Mercury.alias(name, 0)]);
+            all.extend([
+                margo.alias(name, Some(DEFAULT_PROVIDER)),
+                Self::Mercury.alias(name, None),
+            ]);
         }
         all
     }

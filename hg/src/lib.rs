@@ -107,6 +107,8 @@ pub use crate::memory::{
 };
 pub use crate::operation::{Operation, Pending};
 pub use crate::rpc::Rpc;
+#[cfg(feature = "fuzzing")]
+pub use crate::session::mercury::rig::fuzz_mercury;
 pub use crate::session::{PeerId, PeerInfo};
 pub use crate::stream::{StreamSender, Streaming, Subscription};
 pub use crate::trace::TraceContext;

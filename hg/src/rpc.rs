@@ -10,7 +10,7 @@ use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::codec::Encoding;
-use crate::dialect::{Alias, DEFAULT_PROVIDER, Dialect};
+use crate::dialect::{Alias, Dialect};
 use crate::mutex::lock;
 
 /// A remote procedure with arguments `A`, reply `R` and application error `E`.
@@ -31,8 +31,8 @@ pub struct Rpc<A, R, E = Error> {
     idempotent: bool,
     encoding: Encoding,
     max_calls: Option<usize>,
-    /// How it is called on Mercury's wire, and at which of Margo's providers.
-    mercury: (Dialect, u16),
+    /// How it is called on Mercury's wire, and at which of Margo's providers if not the usual one.
+    mercury: (Dialect, Option<u16>),
     types: PhantomData<Types<A, R, E>>,
 }
 
@@ -84,7 +84,7 @@ impl<A, R, E> Rpc<A, R, E> {
             encoding: Encoding::Positional,
             idempotent: false,
             max_calls: None,
-            mercury: (Dialect::Margo, DEFAULT_PROVIDER),
+            mercury: (Dialect::Margo, None),
             types: PhantomData,
         }
     }
@@ -111,7 +111,7 @@ impl<A, R, E> Rpc<A, R, E> {
     /// with its own handlers. To Margo, this is the provider's id.
     #[must_use]
     pub const fn service(mut self, id: u16) -> Self {
-        (self.header.service, self.mercury.1) = (U16::new(id), id);
+        (self.header.service, self.mercury.1) = (U16::new(id), Some(id));
         self
     }
 

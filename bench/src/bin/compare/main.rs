@@ -3,6 +3,7 @@
 //!
 //! ```text
 //! cargo build --release -p petasos-cli -p petasos-bench
+//! cargo build --release --example mercury_perf
 //! cargo build --release --manifest-path bench/rivals/Cargo.toml
 //! target/release/compare --mercury DIR --rivals bench/rivals/target/release/petasos-rivals
 //! target/release/compare sweep --mercury DIR --plots docs

@@ -24,18 +24,22 @@ use petasos_bench::process::{Cores, Server, output};
 use crate::work::{Figures, Kind, Work};
 
 const SERVER: &str = "hg_perf_server";
+const HOSTFILE: &str = "hostfile";
 
 #[derive(Clone, Copy)]
 pub struct Mercury {
     class: &'static str,
     protocol: &'static str,
     busy: bool,
+    /// Whether the example `mercury_perf` takes the place of its server.
+    stand_in: bool,
 }
 
 impl Mercury {
-    pub const SM: Self = Self { class: "na", protocol: "sm", busy: true };
+    pub const SM: Self = Self { class: "na", protocol: "sm", busy: true, stand_in: false };
     pub const SM_BLOCKING: Self = Self { busy: false, ..Self::SM };
-    pub const TCP: Self = Self { class: "ofi", protocol: "tcp", busy: true };
+    pub const TCP: Self = Self { class: "ofi", protocol: "tcp", ..Self::SM };
+    pub const TCP_WITH_PETASOS: Self = Self { stand_in: true, ..Self::TCP };
 
     pub fn measure(
         self,
@@ -51,11 +55,19 @@ impl Mercury {
             if self.protocol == "tcp" {
                 command.args(["-H", "127.0.0.1"]);
             }
-            command.args(self.busy.then_some("-b"));
+            command.args(["-f", HOSTFILE]).args(self.busy.then_some("-b"));
             command
         };
-        // It reports at length that there are no huge pages.
         let mut server = configure(cores.server(programs.join(SERVER)));
+        if self.stand_in {
+            let program = std::env::current_exe()?.with_file_name("examples/mercury_perf");
+            if !program.exists() {
+                return Err(format!("{} is missing; build that example", program.display()).into());
+            }
+            server = cores.server(program);
+            server.current_dir(&folder).args(["ofi+tcp://127.0.0.1", HOSTFILE, "--busy"]);
+        }
+        // Mercury's reports at length that there are no huge pages.
         let server = Server::start(server.stderr(Stdio::null()))?;
 
         let test = match work.kind {
@@ -98,7 +110,8 @@ pub fn programs(build: &str) -> Result<PathBuf> {
 impl fmt::Display for Mercury {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let waiting = if self.busy { "busy" } else { "blocking" };
-        write!(f, "Mercury `{}+{}`, {waiting}", self.class, self.protocol)
+        let server = if self.stand_in { ", with Petasos's server" } else { "" };
+        write!(f, "Mercury `{}+{}`, {waiting}{server}", self.class, self.protocol)
     }
 }
 

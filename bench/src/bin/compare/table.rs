@@ -14,7 +14,7 @@ use crate::work::Work;
 const MERCURY_TCP: Contender = Contender::Mercury(Mercury::TCP);
 
 pub fn run(options: &Options, misses: &mut Misses) {
-    let rows = [shm(), tcp(), libfabric(), tokio()].into_iter().flatten().collect();
+    let rows = [shm(), tcp(), libfabric(), stand_in(), tokio()].into_iter().flatten().collect();
     print_table(options, rows, misses);
 }
 
@@ -71,6 +71,19 @@ fn libfabric() -> Vec<Row> {
         row("ofi+tcp, pull 16 x 1 MiB", Work::PULL, 1.0),
         row("ofi+tcp, push 16 x 1 MiB", Work::PUSH, 1.0),
     ]
+}
+
+/// Mercury's own clients, against `mercury_perf` and against its own server.
+fn stand_in() -> Vec<Row> {
+    let works = [
+        ("round trip", Work::ROUND_TRIP),
+        ("64 in flight", Work::RATE),
+        ("pull 16 x 1 MiB", Work::PULL),
+        ("push 16 x 1 MiB", Work::PUSH),
+    ];
+    let petasos = Contender::Mercury(Mercury::TCP_WITH_PETASOS);
+    let row = |(name, work)| Row::new(format!("mercury+ofi+tcp, {name}"), work, petasos);
+    works.into_iter().map(|it| row(it).at_least(1.0, MERCURY_TCP)).collect()
 }
 
 fn tokio() -> Vec<Row> {

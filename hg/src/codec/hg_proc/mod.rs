@@ -4,6 +4,8 @@
 //! a [`Draft`]: the other bytes, then a list of [`Hole`]s, then their number.
 
 mod reader;
+#[cfg(test)]
+mod tests;
 mod writer;
 
 use std::fmt::{self, Display};

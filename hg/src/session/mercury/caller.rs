@@ -16,7 +16,7 @@ use super::codes;
 use super::headers::{Framing, Layout, MARGO_REPLY, MARGO_REQUEST, Reply, Request};
 use super::sender::{Lent, Sender, read_overflow};
 use crate::codec::Draft;
-use crate::dialect::{Alias, DEFAULT_PROVIDER, Dialect};
+use crate::dialect::{Alias, Dialect};
 use crate::limits::MAX_CREDITS;
 use crate::rpc::OK;
 use crate::session::{Context, Event, Outbound, Wire};
@@ -142,7 +142,7 @@ impl Caller {
         if self.queue.is_empty() || std::mem::replace(&mut self.has_asked, true) {
             return false;
         }
-        let (id, layout) = (Dialect::Margo.alias("__identity__", DEFAULT_PROVIDER).id, Layout::ANY);
+        let (id, layout) = (Dialect::Margo.alias("__identity__", None).id, Layout::ANY);
         let framing = Framing { overflows: false, checksum: layout.checksum(&[&MARGO_REQUEST]) };
         sender.push(Label::new(Label::UNEXPECTED, self.tag(SLOTS as usize - 1)), |frame| {
             Request { id, one_way: false, cookie: 0, layout, framing }.write(frame);

@@ -46,6 +46,10 @@ impl Layout {
         (u8::from(overflows) * MORE_DATA) | (u8::from(self.flagged) * HAS_CHECKSUMS)
     }
 
+    fn header_checksum(self, fields: &[u8]) -> [u8; 2] {
+        if self.checked { HEADER_CRC.checksum(fields).to_be_bytes() } else { [0; 2] }
+    }
+
     /// The checksum to send for the body that is made of `parts`.
     pub fn checksum(self, parts: &[&[u8]]) -> u32 {
         let mut digest = BODY_CRC.digest();
@@ -132,7 +136,7 @@ impl Request {
         let flags = layout.flags(framing.overflows) | (u8::from(one_way) * NO_RESPONSE);
         to.extend(MAGIC.into_iter().chain(id.to_be_bytes()).chain([flags, cookie]));
         if layout.long {
-            to.extend(HEADER_CRC.checksum(&Self::fields(id, flags, cookie)).to_be_bytes());
+            to.extend(layout.header_checksum(&Self::fields(id, flags, cookie)));
             to.extend([0; 2]);
         }
         to.extend(framing.checksum.to_be_bytes());
@@ -179,7 +183,7 @@ impl Reply {
         let (start, flags) = (to.len(), layout.flags(framing.overflows));
         to.extend([code, flags, 0, cookie]);
         if layout.long {
-            to.extend(HEADER_CRC.checksum(&[code, flags, cookie, 0]).to_be_bytes());
+            to.extend(layout.header_checksum(&[code, flags, cookie, 0]));
         }
         let header = layout.len() - 4;
         to.resize(start + header, 0);

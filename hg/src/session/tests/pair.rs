@@ -155,6 +155,7 @@ impl End {
                 Event::Failed(id, error, ran) => self.update(id, State::Failed(error.kind(), ran)),
                 Event::Dropped(error) => self.dropped.push(error.kind()),
                 Event::Cancelled(_, serial) => self.cancelled.push(serial),
+                Event::Arrived(..) => unreachable!("only Mercury's sessions say that"),
             }
         }
     }
