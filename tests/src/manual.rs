@@ -34,6 +34,7 @@ pages! {
     guide "docs/guide.md"
     insight "docs/insight.md"
     memory "docs/memory.md"
+    mercury "docs/mercury.md"
     restarts "docs/restarts.md"
     simulation "docs/simulation.md"
     slow_work "docs/slow-work.md"
