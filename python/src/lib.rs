@@ -1,7 +1,7 @@
 //! The extension module beneath the Python package `petasos`, whose classes wrap the ones here.
 //!
 //! The progress loop never takes the GIL. Only workers do, to run plain handlers; all else that an
-//! engine has for Python goes through a waker or a [mailbox](mailbox). Each mutex here is held for a
+//! engine has for Python goes through a waker or a mailbox. Each mutex here is held for a
 //! moment, and never while Python code runs.
 
 mod codec;

@@ -148,7 +148,7 @@ def test_exposure_may_outlast_its_engine():
     assert len(memory) == 11
 
 
-def test_push_that_comes_after_a_timeout_changes_nothing(server, client, peer):
+def test_push_that_comes_after_its_call_was_given_up_changes_nothing(server, client, peer):
     reclaimed, errors, memory = threading.Event(), queue.Queue(), bytearray(1 << 20)
 
     def late(call, into):
@@ -161,10 +161,9 @@ def test_push_that_comes_after_a_timeout_changes_nothing(server, client, peer):
 
     server.register(UNTYPED, late)
     with client.expose_write(memory) as exposed:
-        call = peer.call(UNTYPED, exposed.handle, timeout=1)
+        call = peer.call(UNTYPED, exposed.handle)
         errors.get(timeout=30)
-        with pytest.raises(petasos.TimedOut):
-            call.wait()
+        call.cancel()
     reclaimed.set()
     assert isinstance(errors.get(timeout=30), petasos.Revoked)
     assert not any(memory)

@@ -42,17 +42,22 @@ def test_ctrl_c_ends_a_wait_and_cancels_its_call(run_python, wait):
 
 def test_ctrl_c_ends_the_grace_period_of_an_engine_that_closes(run_python):
     program = """
-        import signal, threading
+        import os, signal, sys, threading
         from petasos import Engine, Rpc
 
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        def interrupt_the_wait():
+            while sys._current_frames()[threading.main_thread().ident].f_code.co_name != "_block":
+                os.sched_yield()
+            os.kill(os.getpid(), signal.SIGINT)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         HANG, started, engine = Rpc("hang"), threading.Event(), Engine()
         engine.register(HANG, lambda call, args: started.set() or call.cancelled().wait())
         call = engine.local_peer().call(HANG, timeout=500)
         started.wait()
         engine.shutdown(500)
         try:
-            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            threading.Thread(target=interrupt_the_wait).start()
             engine.close()
         except KeyboardInterrupt:
             print(engine.closed().wait())
