@@ -10,7 +10,7 @@ from petasos import Rpc
     "wait",
     [
         "peer.call(HANG, timeout=500).wait()",
-        "asyncio.run(awaiting(peer.call(HANG, timeout=500)))",
+        "asyncio.run(awaiting())",
     ],
 )
 def test_ctrl_c_ends_a_wait_and_cancels_its_call(run_python, wait):
@@ -26,8 +26,8 @@ def test_ctrl_c_ends_a_wait_and_cancels_its_call(run_python, wait):
             call.cancelled().wait()
             cancelled.set()
 
-        async def awaiting(call):
-            await call
+        async def awaiting():
+            await peer.call(HANG, timeout=500)
 
         with Engine(listen="tcp://") as server, Engine() as client:
             server.register(HANG, hang)
@@ -35,9 +35,10 @@ def test_ctrl_c_ends_a_wait_and_cancels_its_call(run_python, wait):
             try:
                 {wait}
             except KeyboardInterrupt:
-                print(cancelled.wait(30))
+                print("interrupted")
+            print(cancelled.wait(30))
     """
-    assert run_python(program) == "True\n"
+    assert run_python(program) == "interrupted\nTrue\n"
 
 
 def test_ctrl_c_ends_the_grace_period_of_an_engine_that_closes(run_python):
