@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::time::{Duration, Instant};
 
-use petasos::{Engine, Peer, RemoteRead, Rpc};
+use petasos::{Bytes, Engine, Peer, RemoteRead, Rpc};
 
 use crate::Result;
 use crate::summary::Samples;
@@ -14,6 +14,8 @@ pub const PULL: Rpc<RemoteRead, ()> = Rpc::new("bench.pull");
 pub const STREAM: Rpc<RemoteRead, u64> = Rpc::new("bench.stream");
 /// The smallest call.
 pub const NOTHING: Rpc<(), ()> = Rpc::new("bench.nothing");
+/// Returns its bytes.
+pub const ECHO: Rpc<Bytes, Bytes> = Rpc::new("bench.echo");
 /// How many links the server has.
 pub const LINKS: Rpc<(), u64> = Rpc::new("bench.links");
 
@@ -36,6 +38,7 @@ pub fn serve(addr: &str, buffers: usize, size: usize) -> Result<()> {
         Ok(())
     })?;
     server.register(NOTHING, async |_, ()| Ok(()))?;
+    server.register(ECHO, async |_, bytes| Ok(bytes))?;
     server.register(LINKS, async |call, ()| Ok(call.engine().stats().counters.links))?;
     announce_and_serve(&server)
 }

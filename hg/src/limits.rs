@@ -51,8 +51,8 @@ pub struct Limits {
     /// free. 16,384.
     pub max_streams: usize,
     /// How many bytes of transfers may be in messages on one link at once, and so ahead of a call on
-    /// it; raise it on a long, fast network. Over libfabric's TCP providers one-sided reads get as
-    /// much again. 2 MiB.
+    /// it. A `tcp` link gets as much again for each 250 µs of its round trip; on others, raise it for
+    /// a long, fast network. Over libfabric's TCP providers one-sided reads get as much again. 2 MiB.
     #[serde(with = "size")]
     pub bulk_window: u64,
     /// How much memory may be quarantined before one-sided access is suspended. 1 GiB.

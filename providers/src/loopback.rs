@@ -102,7 +102,10 @@ unsafe impl Provider for Loopback {
                 let (remote, credentials) =
                     (Endpoint::new(SCHEME, ""), Some(Credentials { uid, pid }));
                 end.state = State::Open;
-                sink.up(ConnId(index), ConnInfo { max_frame: MAX_FRAME, remote, credentials });
+                sink.up(
+                    ConnId(index),
+                    ConnInfo { credentials, ..ConnInfo::new(MAX_FRAME, remote) },
+                );
             }
         }
         for (index, end) in self.ends.iter_mut().enumerate() {

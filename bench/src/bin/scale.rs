@@ -1,12 +1,13 @@
 //! Measures what idle clients cost a server, and prints Markdown. It exits with status 1 if a target
 //! is missed.
 //!
-//! Each client is an engine of its own, with default settings, that has made one call over loopback.
+//! Each client is an engine of its own, with default settings, that has made calls over loopback:
+//! enough of them, and long enough, to touch all of a shared ring.
 //!
 //! - **Memory** is the growth of the server, divided by the clients. *Resident* is the pages that it
-//!   has touched, shared ones too, and its page tables. *Committed* counts shared mappings at their
-//!   full size instead, which a client's ring reaches once it has gone round; the target applies to
-//!   it. Neither counts the kernel's sockets, their buffers and their epoll entries.
+//!   has touched, shared ones too, and its page tables. The target applies to it. *Mapped* counts
+//!   shared mappings at their full size instead, which a client takes only while it is busy.
+//!   Neither counts the kernel's sockets, their buffers and their epoll entries.
 //! - **Latency** is the median call of one more client, which alternates between that server and
 //!   one that has no others. The ratio is the median of the rounds' ratios.
 //! - **CPU** is the server's, over two seconds in which nobody calls.
@@ -20,7 +21,7 @@ use petasos::Engine;
 use petasos_bench::Result;
 use petasos_bench::cpu::cpu_time;
 use petasos_bench::process::{Cores, Server, numbers, pinned, status_bytes};
-use petasos_bench::service::{self, LINKS, NOTHING, connect, latency, until_input_closes};
+use petasos_bench::service::{self, ECHO, LINKS, connect, latency, until_input_closes};
 use petasos_bench::summary::{Misses, Samples, heading, rounded};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -28,8 +29,10 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 const CASES: [(&str, &[u64], f64); 3] = [
     ("tcp", &[100, 1_000, 10_000], 16.0),
     ("udp", &[100, 1_000, 10_000], 16.0),
-    ("shm", &[100, 1_000], 256.0),
+    ("shm", &[100, 1_000], 64.0),
 ];
+/// How many calls each client makes, and their bytes.
+const ECHOES: (usize, usize) = (300, 400);
 const MOST_SLOWDOWN: f64 = 1.5;
 /// A thousandth of a core.
 const MOST_IDLE_MICROS_A_SECOND: f64 = 1000.0;
@@ -82,7 +85,7 @@ fn main() -> Result<ExitCode> {
 
 fn table(args: &Args) -> ExitCode {
     let mut misses = Misses::default();
-    let memory = ["resident, KiB each", "committed, KiB each", "under", "holds"];
+    let memory = ["resident, KiB each", "mapped, KiB each", "under", "holds"];
     let latency = ["alone, µs", "beside them, µs", "ratio", "within 1.5"];
     heading(&[&["idle"][..], &memory, &latency, &["idle CPU, µs/s", "under 0.1%"]].concat());
     for (scheme, counts, most_kib) in CASES {
@@ -102,7 +105,7 @@ fn table(args: &Args) -> ExitCode {
 
 struct Cost {
     resident_kib: f64,
-    committed_kib: f64,
+    mapped_kib: f64,
     /// A call's microseconds in each round, without the idle clients and with them.
     latencies: Vec<(f64, f64)>,
     idle_micros_a_second: f64,
@@ -116,9 +119,9 @@ impl Cost {
         let ratio = column(|(alone, crowded)| crowded / alone);
         let cells = [
             rounded(self.resident_kib),
-            rounded(self.committed_kib),
+            rounded(self.mapped_kib),
             most_kib.to_string(),
-            judge(self.committed_kib < most_kib, "memory").into(),
+            judge(self.resident_kib < most_kib, "memory").into(),
             column(|it| it.0).to_string(),
             column(|it| it.1).to_string(),
             ratio.to_string(),
@@ -159,13 +162,13 @@ fn measure(Args { cores, rounds, .. }: &Args, scheme: &str, clients: u64) -> Res
     let round = |_| Ok((call(&alone, 0)?, call(&crowded, clients)?));
     Ok(Cost {
         resident_kib: each(0),
-        committed_kib: each(1),
+        mapped_kib: each(1),
         latencies: (0..*rounds).map(round).collect::<Result<_>>()?,
         idle_micros_a_second: idle.div_duration_f64(IDLE_PERIOD) * 1e6,
     })
 }
 
-/// A process's resident and committed bytes.
+/// A process's resident and mapped bytes.
 fn memory(pid: u32) -> Result<[f64; 2]> {
     let private = status_bytes(pid, "RssAnon")? + status_bytes(pid, "VmPTE")?;
     let maps = std::fs::read_to_string(format!("/proc/{pid}/maps"))?;
@@ -184,7 +187,9 @@ fn idle(addr: &str, clients: u64) -> Result<()> {
     let connect = |_| {
         let engine = Engine::new()?;
         let server = engine.peer(addr)?;
-        server.call(NOTHING, &()).wait()?;
+        let bytes = vec![0; ECHOES.1].into();
+        let calls: Vec<_> = (0..ECHOES.0).map(|_| server.call(ECHO, &bytes).start()).collect();
+        calls.into_iter().try_for_each(|call| call.wait().map(drop))?;
         Ok((engine, server))
     };
     let _all = (0..clients).map(connect).collect::<Result<Vec<_>>>()?;

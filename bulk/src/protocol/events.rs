@@ -1,6 +1,7 @@
 //! What the transfer protocol needs from the engine, and what it tells it.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use petasos_na::provider::{ConnId, Direct, OpId, Rma};
 use petasos_na::table::Id;
@@ -37,6 +38,8 @@ pub struct Path {
     pub lists: bool,
     /// Whether its far end speaks Mercury's protocol, and so none of these frames.
     pub mercury: bool,
+    /// How long its network takes there and back, or zero.
+    pub round_trip: Duration,
 }
 
 /// Names one side of a fragment.

@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::task::Poll;
+use std::time::Duration;
 
 use petasos_na::frame::{Head, violation};
 use petasos_na::provider::{
@@ -40,7 +41,17 @@ pub(super) struct Context<'a> {
     pub queues: &'a mut Queues,
 }
 
+/// A link gets its window once more for each of these in its round trip. By default that is enough to
+/// fill 64 Gbit/s.
+const NEARBY: Duration = Duration::from_micros(250);
+
 impl Context<'_> {
+    /// How many bytes this link may have in messages.
+    pub fn window(&self) -> u64 {
+        let times = self.path.round_trip.as_micros() / NEARBY.as_micros() + 1;
+        self.resources.window.saturating_mul(times.try_into().unwrap_or(u64::MAX))
+    }
+
     /// The registration with which we lend the memory at an offset of a region, or else move it
     /// ourselves, if this link allows that. `Pull` means that the bytes come into it.
     pub fn registration(

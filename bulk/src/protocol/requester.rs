@@ -189,9 +189,7 @@ impl Requester {
                 if let Some(Cut { way: Way::Messages, len, ref list, .. }) = cut {
                     let staged = memory.backing().is_some() || !list.is_empty();
                     let crowded = staged && cx.resources.staging.is_crowded();
-                    if self.window > 0
-                        && (crowded || (self.window + len) as u64 > cx.resources.window)
-                    {
+                    if self.window > 0 && (crowded || (self.window + len) as u64 > cx.window()) {
                         return Ok(false);
                     }
                 }

@@ -15,8 +15,7 @@ use std::thread::yield_now;
 use self::crew::Finally;
 pub use self::crew::{Crew, Work};
 
-/// Copies are fastest from this length on. Shorter ones tend to find their bytes in the core's own
-/// cache, so they do not prefetch.
+/// Copies are fastest from this length on, and other cores may help with them.
 pub const LONG: usize = 256 << 10;
 
 /// glibc copies this much in vector registers by itself.
@@ -61,12 +60,14 @@ impl Ends {
     }
 }
 
+/// Who reads a copy next.
+#[derive(Clone, Copy, PartialEq)]
+enum Reader {
+    Any,
+    AnotherCore,
+}
+
 /// As [`std::ptr::copy_nonoverlapping`].
-///
-/// For long copies glibc uses `rep movsb`. On AMD that loses a tenth if source and target are aligned
-/// differently, and is up to twenty times slower if the target lies a few bytes after the source,
-/// counted within a page. Adding a header to a buffer, or taking one off, often comes to just that.
-/// On Skylake it loses a quarter if the bytes come from main memory.
 ///
 /// # Safety
 ///
@@ -74,8 +75,32 @@ impl Ends {
 #[inline]
 pub unsafe fn raw(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the caller's promise.
+    unsafe { copy(from, to, len, Reader::Any) }
+}
+
+/// The same, into memory that only another core will read.
+///
+/// # Safety
+///
+/// As for [`raw`].
+#[inline]
+pub unsafe fn for_another_core(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { copy(from, to, len, Reader::AnotherCore) }
+}
+
+/// # Safety
+///
+/// As for [`raw`].
+#[inline]
+unsafe fn copy(from: *const u8, to: *mut u8, len: usize, reader: Reader) {
+    // SAFETY: the caller's promise.
     unsafe {
-        if len <= SHORT { from.copy_to_nonoverlapping(to, len) } else { long(Ends(from, to), len) }
+        if len <= SHORT {
+            from.copy_to_nonoverlapping(to, len)
+        } else {
+            long(Ends(from, to), len, reader)
+        }
     }
 }
 
@@ -83,58 +108,22 @@ pub unsafe fn raw(from: *const u8, to: *mut u8, len: usize) {
 ///
 /// As for [`raw`].
 #[inline(never)]
-unsafe fn long(ends: Ends, len: usize) {
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+unsafe fn long(ends: Ends, len: usize, reader: Reader) {
+    #[cfg(target_arch = "x86_64")]
+    let way =
+        x86::Way::choose(x86::is_zen(), ends.1.addr().wrapping_sub(ends.0.addr()), len, reader);
     in_parts(len, &|part| {
         let (from, to) = ends.at(part.start);
-        // SAFETY: this is a part of the caller's copy.
-        unsafe { alone(from, to, part.len(), len >= LONG) };
+        // SAFETY: this is a part of the caller's copy, and the way is one for this processor.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            way.copy(from, to, part.len());
+            #[cfg(not(target_arch = "x86_64"))]
+            from.copy_to_nonoverlapping(to, part.len());
+        }
         true
     });
-}
-
-/// # Safety
-///
-/// As for [`raw`].
-#[inline]
-#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-unsafe fn alone(from: *const u8, to: *mut u8, len: usize, of_long: bool) {
-    #[cfg(target_arch = "x86_64")]
-    if x86::is_skewed(from, to, len) {
-        // SAFETY: the caller's promise, and the processor has AVX2.
-        return unsafe { x86::in_vectors(from, to, len) };
-    } else if of_long && x86::is_skylake() {
-        // SAFETY: the same.
-        return unsafe { x86::prefetching(from, to, len) };
-    }
-    // SAFETY: the caller's promise.
-    unsafe { from.copy_to_nonoverlapping(to, len) }
-}
-
-/// The same, into memory that only another core will read.
-///
-/// AMD's cores come in groups with a cache each, and one group fetches what another has written at a
-/// quarter of the speed of main memory. So there a copy of a page or more goes past the cache. For
-/// less, that costs two cores of one group more than it saves the others.
-///
-/// # Safety
-///
-/// As for [`raw`].
-#[inline]
-pub unsafe fn for_another_core(from: *const u8, to: *mut u8, len: usize) {
-    #[inline(never)]
-    unsafe fn not_short(from: *const u8, to: *mut u8, len: usize) {
-        #[cfg(target_arch = "x86_64")]
-        if len >= x86::PAGE && x86::is_amd() {
-            // SAFETY: the caller's promise.
-            return unsafe { x86::past_the_cache(from, to, len) };
-        }
-        // SAFETY: the caller's promise.
-        unsafe { raw(from, to, len) }
-    }
-    // SAFETY: the caller's promise.
-    unsafe {
-        if len <= SHORT { from.copy_to_nonoverlapping(to, len) } else { not_short(from, to, len) }
-    }
 }
 
 /// Copies from memory that may be taken back at any moment, for as long as it `is_ours`. Returns
@@ -309,7 +298,7 @@ mod tests {
     }
 
     #[test]
-    #[cfg_attr(miri, ignore = "slow, and Miri's processor takes no other path for it")]
+    #[cfg_attr(miri, ignore = "slow")]
     fn a_long_copy_is_exact() {
         let source: Vec<u8> = (0..=LONG).map(|index| (index % 251) as u8).collect();
         let mut target = vec![255; LONG + 2];

@@ -17,6 +17,7 @@ mod transports;
 
 use std::any::Any;
 use std::os::fd::BorrowedFd;
+use std::time::Duration;
 
 pub use self::rma::{
     Access, Direct, Direction, Fence, Grant, Landing, OpId, Prepared, Registrar, Registration, Rma,
@@ -59,6 +60,15 @@ pub struct ConnInfo {
     pub remote: Endpoint,
     /// The peer's process, if the kernel vouches for it.
     pub credentials: Option<Credentials>,
+    /// How long the network takes there and back, or zero if that is short or unknown.
+    pub round_trip: Duration,
+}
+
+impl ConnInfo {
+    /// That of a connection of which nothing more is known.
+    pub fn new(max_frame: usize, remote: Endpoint) -> Self {
+        Self { max_frame, remote, credentials: None, round_trip: Duration::ZERO }
+    }
 }
 
 /// A process on this host.
@@ -141,6 +151,9 @@ pub unsafe trait Provider: Send {
     fn times_its_sends(&self) -> bool {
         true
     }
+
+    /// Says that a connection has fallen idle, so that it can free what its traffic took.
+    fn rest(&mut self, _conn: ConnId) {}
 
     /// Whether every frame taken for `conn` would reach the peer even if this process ended now.
     fn is_drained(&mut self, conn: ConnId) -> bool;

@@ -143,7 +143,7 @@ impl<A> Entry<A> {
 }
 
 fn info(remote: Endpoint) -> ConnInfo {
-    ConnInfo { max_frame: MAX_FRAME, remote, credentials: None }
+    ConnInfo::new(MAX_FRAME, remote)
 }
 
 impl<C: Carrier> Reliable<C> {

@@ -188,6 +188,10 @@ unsafe impl<L: Layer> Provider for Stack<L> {
         self.carrier.flush(now);
     }
 
+    fn rest(&mut self, conn: ConnId) {
+        self.carrier.rest(conn);
+    }
+
     fn is_drained(&mut self, conn: ConnId) -> bool {
         self.carrier.is_drained(conn)
     }

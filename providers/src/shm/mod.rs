@@ -158,7 +158,7 @@ impl Shm {
 
     fn report_up(&mut self, id: usize, remote: Endpoint, sink: &mut dyn Sink) {
         let credentials = self.conns.get(id).map(|conn| conn.peer);
-        sink.up(ConnId(id), ConnInfo { max_frame: Half::MAX_FRAME, remote, credentials });
+        sink.up(ConnId(id), ConnInfo { credentials, ..ConnInfo::new(Half::MAX_FRAME, remote) });
     }
 
     /// A connection, which the next flush will attend to.
@@ -352,6 +352,14 @@ unsafe impl Provider for Shm {
 
     fn times_its_sends(&self) -> bool {
         false
+    }
+
+    fn rest(&mut self, ConnId(id): ConnId) {
+        if let Some(Rings { writer, .. }) = self.conns.get_mut(id).and_then(|it| it.rings.as_mut())
+            && writer.has_spent_bytes()
+        {
+            writer.memory.free_bytes();
+        }
     }
 
     fn is_drained(&mut self, _conn: ConnId) -> bool {

@@ -112,6 +112,8 @@ pub(crate) struct Writer<M> {
     /// The ring bytes that the last refused frame needed, and those that the group has.
     wanted: u64,
     group_bytes: u64,
+    /// Where the bytes ended when they were last found spent.
+    spent: u64,
     /// The unpublished frames, each with its length; how many they are; and how many they may become
     /// without a look at the reader.
     group: Box<[(u64, [u8; INLINE]); GROUP]>,
@@ -121,9 +123,9 @@ pub(crate) struct Writer<M> {
 
 impl<M: Memory> Writer<M> {
     pub fn new(memory: M) -> Self {
-        let (written, consumed, wanted, group_bytes, held, room) = Default::default();
+        let (written, consumed, wanted, group_bytes, spent, held, room) = Default::default();
         let group = Box::new([(0, [0; INLINE]); GROUP]);
-        Self { memory, written, consumed, wanted, group_bytes, group, held, room }
+        Self { memory, written, consumed, wanted, group_bytes, spent, group, held, room }
     }
 
     /// Takes a frame that fits a slot and the group, and returns its place. It may wait for `flush`.
@@ -232,6 +234,16 @@ impl<M: Memory> Writer<M> {
         must_ring(&self.memory, Control::ReaderAsleep)
     }
 
+    /// Whether the ring of bytes holds nothing that the reader needs, and has been used since this
+    /// was last so.
+    pub fn has_spent_bytes(&mut self) -> bool {
+        self.has_room();
+        let is_spent =
+            self.consumed.bytes == self.written.bytes && self.spent != self.written.bytes;
+        self.spent = if is_spent { self.written.bytes } else { self.spent };
+        is_spent
+    }
+
     /// Asks to be rung when there is room. Returns false if there is room already.
     pub fn sleep(&mut self) -> bool {
         fall_asleep(&self.memory, Control::WriterAsleep);
@@ -314,6 +326,10 @@ impl<M: Memory> Reader<M> {
 
     /// Asks to be rung for the next frame. Returns false if there is one already.
     pub fn sleep(&self) -> bool {
+        // The writer can then give those pages back. It pairs with the acquire in `Writer::has_room`.
+        if self.consumed.bytes != self.reported.bytes {
+            self.memory.control(Control::ConsumedBytes).store(self.consumed.bytes, Release);
+        }
         fall_asleep(&self.memory, Control::ReaderAsleep);
         self.peek().is_none()
     }

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 use petasos_na::copy;
 use petasos_na::fork::ParentOnly;
 use petasos_na::provider::{Mapping, PLACED_HEAD};
+use rustix::mm::{Advice, madvise};
 
 use super::ring::{Control, Memory, SLOT_WORDS, Word};
 
@@ -75,6 +76,15 @@ impl Half {
     fn bytes(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(offset <= BYTES && len <= BYTES - offset, "the ring wraps its own positions");
         self.start.wrapping_add(size_of::<Words>() + offset)
+    }
+
+    /// Gives the whole pages of the ring of bytes back to the kernel, for both sides. They then read as zeros.
+    pub(super) fn free_bytes(&self) {
+        let (start, page) = (self.bytes(0, BYTES), rustix::param::page_size());
+        let skipped = start.align_offset(page).min(BYTES);
+        let (start, len) = (start.wrapping_add(skipped).cast(), (BYTES - skipped) / page * page);
+        // SAFETY: they are mapped, and no reference to them ever exists. A failure only keeps them.
+        let _ = unsafe { madvise(start, len, Advice::LinuxRemove) };
     }
 
     /// The word that holds `key` for as long as that grant lasts.

@@ -182,3 +182,27 @@ fn crowd_leaves_a_descriptor_for_its_segments() {
         run(&mut sides, |sides| sides[0].log.frames.len() == 5);
     });
 }
+
+#[test]
+fn connection_at_rest_gives_back_the_pages_of_frames_that_were_read() {
+    in_a_child(|| {
+        let shared_kib = || {
+            let all = std::fs::read_to_string("/proc/self/smaps_rollup").unwrap();
+            let (_, rest) = all.split_once("Pss_Shmem:").unwrap();
+            rest.split_whitespace().next().unwrap().parse::<usize>().unwrap()
+        };
+        let rest = |side: &mut Side| side.provider.rest(side.conn());
+        let (mut sides, _) = pair(|| Side::new(Box::new(shm())), &new_name());
+        let (frame, before) = (vec![7; 10 << 10], shared_kib());
+        for _ in 0..3 {
+            (0..8).for_each(|_| sides[0].send(&frame).unwrap());
+            rest(&mut sides[0]);
+            assert!(shared_kib() >= before + 64);
+            run(&mut sides, |sides| sides[1].log.frames.len() == 8);
+            assert!(sides[1].log.frames.drain(..).all(|it| it == frame));
+            sides[1].provider.arm(Time::now());
+            rest(&mut sides[0]);
+            assert!(shared_kib() <= before + 16);
+        }
+    });
+}

@@ -203,7 +203,7 @@ impl State {
         let end = self.ends.get_mut(&id)?;
         let up = |conn, name| {
             let remote = Endpoint::new(SCHEME, name);
-            Report::Up(conn, ConnInfo { max_frame: MAX_FRAME, remote, credentials: None })
+            Report::Up(conn, ConnInfo::new(MAX_FRAME, remote))
         };
         Some(match (end.phase, packet) {
             (Phase::Unaccepted, Packet::Hello(name)) => {

@@ -105,7 +105,7 @@ impl Tcp {
             if let Some(remote) = remote
                 && let Ok(conn) = self.add(socket, remote, State::Open)
             {
-                sink.up(conn, info(remote));
+                sink.up(conn, self.conns[conn.0].info());
             }
         }
         true
@@ -120,7 +120,7 @@ impl Tcp {
         let mut result = Ok(ready != Interest::IN);
         if conn.state == State::Connecting {
             match check_connected(&conn.stream.socket, conn.remote) {
-                Ok(()) => sink.up(ConnId(id), info(conn.remote)),
+                Ok(()) => sink.up(ConnId(id), conn.info()),
                 Err(error) => result = Err(Error::from(error)),
             }
             conn.state = State::Open;
@@ -170,6 +170,11 @@ impl Tcp {
 }
 
 impl Conn {
+    fn info(&self) -> ConnInfo {
+        let remote = Endpoint::new("tcp", self.remote);
+        ConnInfo { round_trip: self.stream.round_trip(), ..ConnInfo::new(MAX_FRAME, remote) }
+    }
+
     #[inline]
     fn update_interest(&mut self, id: usize, poller: &Poller) {
         if self.stream.blocked != self.watched.contains(Interest::OUT) && self.state != State::Ended
@@ -207,10 +212,6 @@ fn check_connected(socket: &Socket, remote: SocketAddr) -> io::Result<()> {
 
 fn interest(output: bool) -> Interest {
     if output { Interest::IN | Interest::OUT } else { Interest::IN }
-}
-
-fn info(remote: SocketAddr) -> ConnInfo {
-    ConnInfo { max_frame: MAX_FRAME, remote: Endpoint::new("tcp", remote), credentials: None }
 }
 
 fn socket_for(address: SocketAddr) -> io::Result<ParentOnly<Socket>> {

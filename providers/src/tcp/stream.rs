@@ -182,6 +182,24 @@ impl Stream {
         Ok(total > 0)
     }
 
+    /// What the kernel has measured, which at first is the time of its handshake.
+    pub fn round_trip(&self) -> Duration {
+        // SAFETY: any bytes are such a value, and the call is told its size. If it fails, it stays zero.
+        let info = unsafe {
+            let mut info: libc::tcp_info = std::mem::zeroed();
+            let (place, mut len) = ((&raw mut info).cast(), size_of_val(&info) as libc::socklen_t);
+            libc::getsockopt(
+                self.socket.as_raw_fd(),
+                libc::IPPROTO_TCP,
+                libc::TCP_INFO,
+                place,
+                &mut len,
+            );
+            info
+        };
+        Duration::from_micros(info.tcpi_rtt.into())
+    }
+
     /// Whether the peer's kernel has everything. Until then, closing could lose some.
     pub fn is_drained(&self) -> bool {
         let mut unacknowledged: libc::c_int = 0;

@@ -59,6 +59,11 @@ impl Host {
         }
     }
 
+    /// The process by which `ip` names its namespace.
+    pub fn id(&self) -> u32 {
+        self.keeper.id()
+    }
+
     /// A command that runs `program` on this host.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new("nsenter");

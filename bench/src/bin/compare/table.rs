@@ -29,12 +29,16 @@ fn shm() -> Vec<Row> {
         |name, work| Row::new(name, work, spinning).at_least(1.8, busy).at_least(0.8, Bare(Memcpy));
     vec![
         Row::new("shm, round trip, spinning", Work::ROUND_TRIP, spinning)
-            .at_least(1.7, busy)
+            .at_least(2.0, busy)
             .beside(Bare(CacheLine))
-            .beside(ucx),
+            .at_least(0.8, ucx),
         Row::new("shm, 64 in flight, spinning", Work::RATE, spinning)
-            .at_least(3.0, busy)
-            .beside(ucx),
+            .at_least(4.0, busy)
+            .at_least(0.7, ucx),
+        Row::new("shm, calls of 64 KiB", Work { size: 64 << 10, ..Work::ROUND_TRIP }, spinning)
+            .at_least(1.0, busy),
+        Row::new("shm, pull 16 x 512 bytes", Work { size: 512, ..Work::PULL }, spinning)
+            .at_least(1.0, busy),
         Row::new("shm, round trip, default", Work::ROUND_TRIP, default).at_least(5.0, blocking),
         Row::new("shm, 64 in flight, default", Work::RATE, default).at_least(15.0, blocking),
         pooled("shm, pull 16 x 1 MiB, pool", Work::PULL).beside(ucx),
@@ -55,8 +59,8 @@ fn tcp() -> Vec<Row> {
             .at_least(1.0 / 1.15, Bare(TcpPingPong))
             .beside(ucx),
         row("tcp, 64 in flight, spinning", Work::RATE, 10.0).beside(ucx),
-        row("tcp, pull 16 x 1 MiB", Work::PULL, 1.0).beside(Bare(TcpStream)).beside(ucx),
-        row("tcp, push 16 x 1 MiB", Work::PUSH, 1.0),
+        row("tcp, pull 16 x 1 MiB", Work::PULL, 1.1).beside(Bare(TcpStream)).beside(ucx),
+        row("tcp, push 16 x 1 MiB", Work::PUSH, 1.1),
     ]
 }
 

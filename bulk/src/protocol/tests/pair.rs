@@ -133,6 +133,7 @@ impl Node {
             incarnation: 1 - incarnation,
             lists: true,
             mercury: false,
+            round_trip: Default::default(),
         };
         // SAFETY: there is one provider, `nic`, which touches memory only in `complete`.
         let resources = unsafe { Resources::new(WINDOW, u64::MAX) };

@@ -11,7 +11,7 @@ use super::fabric::{MAX_LEN, THRESHOLD};
 use super::pair::{Case, Disk, FENCES, Kind, LEN, Outcome, PULL, PUSH, Pair, WINDOW, pattern};
 use crate::memory::{AtomicOp, Device, Memory, Words, for_reading, for_writing};
 use crate::protocol::frames::*;
-use crate::protocol::{Permission, Transfers};
+use crate::protocol::{Path, Permission, Transfers};
 use crate::{Access, Method, Selection};
 
 const ONE: Case = Case { len: MAX_LEN, ..PULL };
@@ -157,6 +157,19 @@ fn no_more_than_the_window_is_in_messages_and_transfers_take_turns() {
     pair.until(|pair| pair.requester.outcome(short).is_some());
     assert!(pair.requester.outcome(long).is_none());
     pair.finish();
+}
+
+#[test]
+fn distant_link_has_a_window_for_each_quarter_of_a_millisecond() {
+    for (micros, windows) in [(0, 1), (249, 1), (250, 2), (1000, 5)] {
+        let mut pair = Pair::new(None);
+        let round_trip = std::time::Duration::from_micros(micros);
+        pair.requester.transfers.establish(Path { round_trip, ..pair.requester.path });
+        pair.begin(Case { len: 8 * WINDOW as usize, ..PULL });
+        pair.requester.send();
+        let asked: u64 = pair.requester.sent.iter().map(|head| u64::from(head.len.get())).sum();
+        assert_eq!(asked, windows * WINDOW);
+    }
 }
 
 #[test]

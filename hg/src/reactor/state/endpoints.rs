@@ -145,6 +145,10 @@ impl Endpoints {
         }))
     }
 
+    pub(super) fn rest(&mut self, connection: Option<Connection>) {
+        connection.and_then(|it| self.provider(it.endpoint).map(|provider| provider.rest(it.conn)));
+    }
+
     #[inline]
     pub(super) fn flush(&mut self, now: Time) {
         if std::mem::take(&mut self.unflushed) {

@@ -238,7 +238,16 @@ impl Links {
             Err(cause) => return link.fail(cause, &mut self.agenda),
         };
         let (direct, mercury, credentials) = (facts.direct, greeting.is_none(), info.credentials);
-        let path = Path { link: id, endpoint, conn, direct, incarnation, lists: false, mercury };
+        let path = Path {
+            link: id,
+            endpoint,
+            conn,
+            direct,
+            incarnation,
+            lists: false,
+            mercury,
+            round_trip: info.round_trip,
+        };
         match (&mut link.session, &greeting) {
             (AnySession::Petasos(it), Some(greeting)) => {
                 it.establish(greeting, facts.loopback, path)
@@ -317,7 +326,7 @@ impl Links {
         self.agenda.next_tick
     }
 
-    pub(super) fn tick(&mut self, cx: &mut Context) {
+    pub(super) fn tick(&mut self, endpoints: &mut Endpoints, cx: &mut Context) {
         for _ in 0..TICKS_PER_ROUND {
             let Some((_, id)) = self.agenda.ticks.pop_front_if(|(time, _)| *time <= cx.now) else {
                 break;
@@ -327,7 +336,7 @@ impl Links {
             link.mark_dirty(&mut self.agenda);
             match link.session.tick(link.dial.is_some_and(|dial| self.dials.is_unused(dial)), cx) {
                 Ok(true) => link.watch(&mut self.agenda, cx.now),
-                Ok(false) => {}
+                Ok(false) => endpoints.rest(link.connection),
                 Err(cause) => link.fail(cause, &mut self.agenda),
             }
         }

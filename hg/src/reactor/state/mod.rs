@@ -289,7 +289,7 @@ impl State {
             self.parts.abort(id, timed_out());
         }
         if now >= self.parts.links.next_tick() {
-            self.parts.links.tick(&mut self.parts.cx);
+            self.parts.links.tick(&mut self.endpoints, &mut self.parts.cx);
         }
         if now >= self.patrol.due {
             let pools = self.patrol.run(&mut self.parts);

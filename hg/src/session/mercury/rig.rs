@@ -61,7 +61,16 @@ impl Rig {
         let (mut session, mut cx) = (Session::new(0), Context::new(limits, bulk));
         let (link, conn) = (Table::<LinkId, ()>::default().insert(()), ConnId(0));
         let (direct, incarnation, lists, mercury) = (None, 0, false, true);
-        let path = Path { link, endpoint: 0, conn, direct, incarnation, lists, mercury };
+        let path = Path {
+            link,
+            endpoint: 0,
+            conn,
+            direct,
+            incarnation,
+            lists,
+            mercury,
+            round_trip: Default::default(),
+        };
         session.establish(path, 4096, 0);
         let named = ["echo", "sum", "note", "length"].map(Rpc::new);
         for rpc in named.into_iter().chain([ADD, ADD.dialect(Dialect::MercuryId(77))]) {

@@ -196,6 +196,7 @@ impl End {
                     incarnation: 0,
                     lists: false,
                     mercury: false,
+                    round_trip: Default::default(),
                 };
                 self.session.establish(&greeting, self.own, path);
             }

@@ -94,7 +94,7 @@ impl Carrier {
             connection.state = State::Open;
             let (remote, name) = (self.scheme.at(connection.at), self.office.name.clone());
             let max_frame = size_of::<Label>() + self.eager_size - name.len();
-            sink.up(conn, ConnInfo { max_frame, remote, credentials: None });
+            sink.up(conn, ConnInfo::new(max_frame, remote));
             self.report(conn, Label::new(Label::NAME, 0), &name, sink);
         }
     }

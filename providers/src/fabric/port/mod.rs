@@ -353,7 +353,7 @@ impl Port {
         // A frame may span messages, but should leave room in the quota for another.
         let max_frame = (self.profile.quota / 4 * connection.outbox.limit).min(MAX_FRAME);
         let max_frame = max_frame.max(provider::MIN_FRAME);
-        sink.up(conn, ConnInfo { max_frame, remote: connection.remote.clone(), credentials: None });
+        sink.up(conn, ConnInfo::new(max_frame, connection.remote.clone()));
         self.deliver_held(conn, sink);
     }
 
