@@ -1,6 +1,6 @@
 //! The head that begins every frame, and reading what follows it.
 //!
-//! The layers above give the kinds their meaning. `docs/protocol.md` lists them.
+//! The layers above give the kinds their meaning. `docs/reference/protocol.md` lists them.
 
 use std::fmt::Display;
 

@@ -27,7 +27,7 @@ pages! {
     readme "README.md"
     bulk "docs/bulk.md"
     cluster "docs/cluster.md"
-    configuration "docs/configuration.md"
+    configuration "docs/reference/configuration.md"
     cores "docs/cores.md"
     evolution "docs/evolution.md"
     groups "docs/groups.md"

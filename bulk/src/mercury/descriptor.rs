@@ -1,4 +1,4 @@
-//! The bytes of an `hg_bulk_t` over libfabric. `docs/mercury-protocol.md` describes them.
+//! The bytes of an `hg_bulk_t` over libfabric. `docs/reference/mercury-protocol.md` describes them.
 
 use std::fmt;
 

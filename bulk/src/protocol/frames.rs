@@ -1,4 +1,4 @@
-//! The frames of transfers and atomics. `docs/protocol.md` describes their use.
+//! The frames of transfers and atomics. `docs/reference/protocol.md` describes their use.
 
 use petasos_na::frame::{Head, take, violation};
 use petasos_na::provider::Grant;

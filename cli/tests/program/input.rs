@@ -83,7 +83,7 @@ fn client_finds_the_secret_beside_its_config_file() {
 
 #[test]
 fn manual_shows_every_setting_with_its_default() {
-    let page = include_str!("../../../docs/configuration.md");
+    let page = include_str!("../../../docs/reference/configuration.md");
     let shown = page.split("```toml").nth(1).unwrap().split("```").next().unwrap();
     assert_eq!(toml::from_str::<petasos::Config>(shown).unwrap(), petasos::Config::default());
     // Settings that are unset by default stand in comments.

@@ -1,7 +1,7 @@
 //! Reliable, ordered connections over any carrier of unreliable datagrams.
 //!
 //! [`Reliable`] is the provider, and alone calls the [`carrier`]. The rest does no I/O and reads no
-//! clock. `docs/datagrams.md` specifies the protocol.
+//! clock. `docs/reference/datagrams.md` specifies the protocol.
 
 mod buffers;
 pub(crate) mod carrier;
