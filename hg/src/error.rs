@@ -5,6 +5,20 @@ use std::fmt;
 use petasos_na::{Error, ErrorKind};
 
 /// Why a call yielded no reply. These two cases are all that there will ever be.
+///
+/// ```
+/// use petasos::{CallError, ErrorKind, Rpc};
+///
+/// const HALF: Rpc<u32, u32, String> = Rpc::new("example.half");
+/// # let engine = petasos::Engine::new()?;
+/// # let peer = engine.local_peer()?;
+/// let unserved = peer.call(HALF, &3).wait().unwrap_err();
+/// assert_eq!(unserved.kind(), Some(ErrorKind::UnknownRpc));
+///
+/// engine.register(HALF, async |_, n| if n % 2 == 0 { Ok(n / 2) } else { Err("odd".into()) })?;
+/// assert_eq!(peer.call(HALF, &3).wait(), Err(CallError::App("odd".into())));
+/// # Ok::<(), petasos::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum CallError<E = Error> {
     /// The handler ran, and returned this error.

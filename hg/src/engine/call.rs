@@ -17,6 +17,19 @@ use crate::session::PeerInfo;
 ///
 /// Transfers made through it, and any operation made while its handler runs, inherit its deadline
 /// and its cancellation. A handler is never interrupted: it sees those operations fail, or asks.
+///
+/// ```
+/// const COUNT: petasos::Rpc<u64, ()> = petasos::Rpc::new("example.count");
+/// # let engine = petasos::Engine::new()?;
+/// engine.register_blocking(COUNT, |call, steps| {
+///     for step in 0..steps {
+///         call.check()?; // Stops once the caller has given up.
+///         println!("step {step}, with {:?} left", call.remaining());
+///     }
+///     Ok(())
+/// })?;
+/// # Ok::<(), petasos::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Call {
     caller: Arc<Caller>,

@@ -38,7 +38,7 @@ pub use self::stats::{RpcStats, Stats};
 use crate::reactor::state::Shutdown;
 use crate::reactor::{Anchor, Background};
 
-/// It makes calls, serves them, or both, on one core or on [several](Builder::cores).
+/// An engine makes calls, serves them, or both, on one core or on [several](Builder::cores).
 ///
 /// Its methods are those of [`EngineHandle`]. Dropping it shuts it down with no grace period, unless
 /// a [`shutdown`](EngineHandle::shutdown) has begun, and waits until it has closed. Replies and
@@ -46,6 +46,18 @@ use crate::reactor::{Anchor, Background};
 /// a worker whose handler has not returned within [`linger`](crate::Limits::linger).
 ///
 /// After `fork`, the child may drop an inherited engine, and any other use of it is an error.
+///
+/// ```
+/// use petasos::{Engine, Rpc};
+///
+/// const SQUARE: Rpc<u64, u64> = Rpc::new("example.square");
+/// let server = Engine::builder().listen("tcp://").build()?;
+/// server.register(SQUARE, async |_call, number| Ok(number * number))?;
+///
+/// let client = Engine::new()?;
+/// assert_eq!(client.peer(server.addr())?.call(SQUARE, &7).wait()?, 49);
+/// # Ok::<(), petasos::Error>(())
+/// ```
 #[derive(Debug)]
 #[must_use = "dropping an engine shuts it down"]
 pub struct Engine {

@@ -30,6 +30,16 @@ use crate::steps;
 ///
 /// One from [`EngineHandle::peer`](crate::EngineHandle::peer) connects again when its link has ended, and replays nothing. One
 /// from a [`Call`](crate::Call) or a [`PeerEvent`] lasts as long as that link does.
+///
+/// ```
+/// # let server = petasos::Engine::builder().listen("tcp://").build()?;
+/// let client = petasos::Engine::new()?;
+/// let peer = client.peer(server.addr())?;
+/// assert!(peer.info().is_none()); // Nothing is connected yet.
+/// peer.ping().wait()?;
+/// assert!(peer.info().is_some());
+/// # Ok::<(), petasos::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Peer {
     anchor: Arc<Anchor>,

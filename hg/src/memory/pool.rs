@@ -18,6 +18,15 @@ use crate::reactor::{Anchors, context};
 /// When it is empty, the peers whose calls wait take turns. It lends stand-ins from the heap for the
 /// buffers of a peer that has stalled, when every call that has a buffer waits for another, and to a
 /// nested call that those may be waiting for.
+///
+/// ```
+/// # let engine = petasos::Engine::new()?;
+/// let pool = engine.pool(4, 1 << 20)?;
+/// let buffer = pool.get().wait()?;
+/// assert_eq!((buffer.len(), pool.available()), (1 << 20, 3));
+/// drop(buffer); // It goes back to the pool.
+/// # Ok::<(), petasos::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Pool {
     anchors: Anchors,

@@ -22,6 +22,15 @@ use crate::reactor::{context, wait};
 /// By default it moves all of its source to the start of its destination; slice the handle to
 /// reach a part of the peer's memory. If it fails, times out or is dropped, the engine keeps the
 /// buffer until nothing can touch it, and then drops it, which returns a pool's buffer to its pool.
+///
+/// ```
+/// # let engine = petasos::Engine::new()?;
+/// # let peer = engine.local_peer()?;
+/// let text = engine.expose_read(b"hello, world")?;
+/// let buffer = peer.pull(&text.handle().slice(7..)?, *b"a .....").at(2).wait()?;
+/// assert_eq!(&buffer, b"a world");
+/// # Ok::<(), petasos::Error>(())
+/// ```
 #[must_use = "a transfer does nothing until .await, .wait() or .start()"]
 pub struct Transfer<B> {
     buffer: Exclusive<B>,

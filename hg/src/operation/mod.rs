@@ -97,6 +97,16 @@ impl Drop for Exposure {
 /// It begins with `.await`, [`wait`](Self::wait) or [`start`](Self::start), and ends once: with its
 /// result, or with an error by its deadline. Made while a handler runs, it inherits the deadline
 /// and the cancellation of that handler's call, unless it is a one-way call or a reclaim.
+///
+/// ```
+/// # use std::time::Duration;
+/// # let engine = petasos::Engine::new()?;
+/// # let peer = engine.local_peer()?;
+/// let first = peer.ping().timeout(Duration::from_secs(5)).start();
+/// peer.ping().wait()?; // Both are under way.
+/// first.wait()?;
+/// # Ok::<(), petasos::Error>(())
+/// ```
 #[must_use = "an operation does nothing until .await, .wait() or .start()"]
 pub struct Operation<T, E = Error> {
     anchor: Arc<Anchor>,
