@@ -1,4 +1,4 @@
-//! The bytes of an `hg_bulk_t` over libfabric. `docs/reference/mercury-protocol.md` describes them.
+//! The bytes of an `hg_bulk_t` over libfabric, as in `docs/reference/mercury-protocol.md`.
 
 use std::fmt;
 

@@ -1,4 +1,4 @@
-//! Golden bytes: version 1 of all that leaves a process, as `docs/reference/protocol.md` describes it.
+//! Golden bytes: version 1 of all that leaves a process, as in `docs/reference/protocol.md`.
 //!
 //! Released programs depend on these bytes. A change that fails here needs a new version.
 
