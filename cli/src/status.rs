@@ -135,7 +135,7 @@ fn report(status: &Status, rates: impl Iterator<Item = f64>) -> Vec<String> {
     lines.push(row("workers", [workers_used, workers, waiting_for_worker]));
     lines.extend(status.pools.iter().map(|pool| {
         let name = format!("pool of {} buffers", Size(pool.buffer_size));
-        row(&name, [pool.count.saturating_sub(pool.free), pool.count, pool.waiting])
+        row(&name, [pool.count.saturating_sub(pool.available), pool.count, pool.waiting])
     }));
 
     lines.push(String::new());

@@ -9,6 +9,13 @@ pub(crate) const DEFAULT_PROVIDER: u16 = u16::MAX;
 ///
 /// A handler answers both Margo's and Mercury's id for its name, so a server needs one of these only
 /// for Thallium's strings, or for an id that is a number.
+///
+/// ```
+/// use petasos::{Rpc, mercury::Dialect};
+///
+/// // In Thallium: engine.define("greet", greet)
+/// const GREET: Rpc<String, String> = Rpc::new("greet").dialect(Dialect::Thallium);
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Dialect {

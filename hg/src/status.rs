@@ -5,7 +5,7 @@
 //! let server = petasos::Engine::builder().listen("shm://").build()?;
 //! let _pool = server.pool(8, 4096)?;
 //! let status = petasos::Engine::new()?.peer(server.addr())?.status().wait()?;
-//! assert_eq!(status.pools[0].free, 8);
+//! assert_eq!(status.pools[0].available, 8);
 //! # Ok::<(), petasos::Error>(())
 //! ```
 //!
@@ -113,7 +113,7 @@ pub struct PoolStatus {
     /// The number of buffers.
     pub count: u64,
     /// How many of them are free.
-    pub free: u64,
+    pub available: u64,
     /// How many operations wait for one.
     pub waiting: u64,
 }

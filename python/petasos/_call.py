@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ._memory import Transfers
 from ._native import Request
@@ -13,7 +14,8 @@ if TYPE_CHECKING:
     from ._engine import Engine
 
 
-class PeerInfo(NamedTuple):
+@dataclass(frozen=True)
+class PeerInfo:
     """What is known of a caller."""
 
     addr: str

@@ -128,7 +128,7 @@ class Engine:
 
     def stats(self) -> dict[str, Any]:
         """A snapshot: its `counters`, and in `rpcs` each handler's calls, errors and seconds."""
-        stats: dict[str, Any] = json.loads(self._native.stats(), object_hook=_in_seconds)
+        stats: dict[str, Any] = json.loads(self._native.stats())
         return stats
 
     def shutdown(self, grace: float = 0) -> None:
@@ -181,10 +181,6 @@ class Engine:
 
 def _several(addresses: str | Iterable[str]) -> list[str]:
     return [addresses] if isinstance(addresses, str) else list(addresses)
-
-
-def _in_seconds(fields: dict[str, Any]) -> Any:
-    return fields["secs"] + fields["nanos"] / 1e9 if fields.keys() == {"secs", "nanos"} else fields
 
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()

@@ -99,8 +99,9 @@ impl Engine {
     }
 
     /// The statistics, as JSON.
-    fn stats(&self) -> Result<String> {
-        Ok(serde_json::to_string(&self.handle.stats()).map_err(Error::other)?)
+    fn stats(&self) -> String {
+        let status = self.handle.status();
+        serde_json::json!({ "counters": status.counters, "rpcs": status.rpcs }).to_string()
     }
 
     fn shutdown(&self, grace: f64) -> Result<()> {

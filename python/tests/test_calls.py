@@ -169,8 +169,9 @@ def test_handler_sees_its_call_given_up(server, peer, how):
 
 def test_handler_knows_its_caller_and_calls_it_back(server, client, peer):
     client.register(OTHER, lambda call, number: number + 1)
-    server.register(ECHO, lambda call, it: [call.peer.call(OTHER, it).wait(), *call.caller])
-    reply, addr, transport, uid, pid = peer.call(ECHO, 1).wait()
+    server.register(ECHO, lambda call, it: [call.peer.call(OTHER, it).wait(), call.caller])
+    reply, caller = peer.call(ECHO, 1).wait()
+    addr, transport, uid, pid = caller.values()
     assert (reply, addr, transport) == (2, "", server.addr.split(":")[0])
     assert (uid, pid) == ((os.geteuid(), os.getpid()) if transport == "shm" else (None, None))
 
@@ -247,7 +248,7 @@ def test_statistics_count_calls_and_errors(engine):
         engine.local_peer().call(ECHO, 0).wait()
     [rpc] = engine.stats()["rpcs"]
     assert (rpc["name"], rpc["calls"], rpc["errors"]) == ("test.echo", 2, 1)
-    assert 0 < rpc["mean"] < 60
+    assert 0 < rpc["mean_seconds"] < 60
 
 
 def test_settings_apply(server):

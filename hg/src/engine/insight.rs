@@ -79,9 +79,9 @@ fn pools(engine: &EngineHandle) -> Vec<PoolStatus> {
     let pools = engine.0.attached(|attached| Ok(attached.pools.clone())).unwrap_or_default();
     let listed = pools.iter().filter_map(WeakStock::upgrade).map(|stock| {
         let (count, size) = stock.shape();
-        let [buffer_size, count, free, waiting] =
+        let [buffer_size, count, available, waiting] =
             [size, count, stock.available(), stock.waiters()].map(|it| it as u64);
-        PoolStatus { buffer_size, count, free, waiting }
+        PoolStatus { buffer_size, count, available, waiting }
     });
     listed.collect()
 }

@@ -21,10 +21,18 @@ use crate::rpc::Rpc;
 /// progress loop, so it must be quick.
 ///
 /// ```
-/// use petasos::{Broadcast, Rpc};
+/// use petasos::{Broadcast, Engine, Group, Rpc};
 ///
 /// const USED: Rpc<(), u64> = Rpc::new("store.used");
 /// const TOTAL_USED: Broadcast<(), u64> = Broadcast::new(USED, |one, other| one + other);
+///
+/// let member = Engine::builder().listen("tcp://").build()?;
+/// member.register(USED, async |_, ()| Ok(7))?;
+/// let group = Group::from_list(&member, [member.addr()])?;
+/// group.relay(TOTAL_USED)?;
+/// group.join(0)?;
+/// assert_eq!(group.broadcast(TOTAL_USED, &()).wait()?.complete()?, 7);
+/// # Ok::<(), petasos::Error>(())
 /// ```
 pub struct Broadcast<A, R, E = Error> {
     rpc: Rpc<A, R, E>,

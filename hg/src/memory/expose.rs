@@ -78,6 +78,16 @@ pub struct ExposedWrite<B> {
 /// A buffer that peers may pull from and push into. It cannot be looked at until it is reclaimed.
 ///
 /// Dropping it shuts peers out, and frees the buffer once nothing can touch it.
+///
+/// ```
+/// let engine = petasos::Engine::new()?;
+/// let (peer, exposed) = (engine.local_peer()?, engine.expose_read_write(vec![1u8, 2, 3])?);
+/// let mut bytes = peer.pull(&exposed.handle().reader(), vec![0u8; 3]).wait()?;
+/// bytes.reverse();
+/// peer.push(bytes, &exposed.handle().writer()).wait()?;
+/// assert_eq!(exposed.reclaim().wait()?, [3, 2, 1]);
+/// # Ok::<(), petasos::Error>(())
+/// ```
 #[must_use = "dropping it ends the exposure"]
 pub struct ExposedReadWrite<B>(ExposedWrite<B>);
 

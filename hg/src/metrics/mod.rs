@@ -42,7 +42,7 @@ pub fn render(engine: &EngineHandle) -> Result<String> {
         ("workers_used", "Those of them in use.", workers_used),
         ("waiting_for_worker", "Calls that wait for a worker.", waiting_for_worker),
         ("pool_buffers", "Buffers of all pools.", pools(|pool| pool.count)),
-        ("pool_buffers_free", "Those of them that are free.", pools(|pool| pool.free)),
+        ("pool_buffers_available", "Those of them that are free.", pools(|pool| pool.available)),
         ("waiting_for_buffer", "Operations that wait for a buffer.", pools(|pool| pool.waiting)),
     ];
     let totals = status.counters.totals().map(|(name, help, value)| {

@@ -1,4 +1,4 @@
-//! The frames of a link, but for those of transfers. `docs/protocol.md` describes their use.
+//! The frames of a link, but for those of transfers. `docs/reference/protocol.md` describes their use.
 
 use petasos_na::Error;
 use petasos_na::frame::{Head, violation};

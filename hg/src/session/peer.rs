@@ -13,7 +13,8 @@ use petasos_na::table::Id;
 pub struct PeerId(u64);
 
 impl PeerId {
-    pub(crate) fn number(self) -> u64 {
+    /// The number by which a [status](crate::status::PeerStatus) names it.
+    pub fn number(self) -> u64 {
         self.0
     }
 }

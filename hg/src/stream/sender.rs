@@ -33,6 +33,19 @@ use crate::trace::CallSpan;
 /// Sends the items of one stream, from any thread. Its clones send to the same stream.
 ///
 /// The stream ends once its handler has returned and the last clone is dropped.
+///
+/// ```
+/// use petasos::{Engine, Error, Rpc, Streaming};
+///
+/// const EVENTS: Rpc<(), Streaming<u32>> = Rpc::new("example.events");
+///
+/// let (engine, (keep, kept)) = (Engine::new()?, std::sync::mpsc::channel());
+/// engine.register_stream(EVENTS, async move |sender, ()| keep.send(sender).map_err(Error::other))?;
+/// let mut events = engine.local_peer()?.subscribe(EVENTS, &()).wait()?;
+/// kept.recv().unwrap().send(&7).wait()?; // the sender outlives its handler
+/// assert_eq!(events.next().wait()?, Some(7));
+/// # Ok::<(), petasos::Error>(())
+/// ```
 pub struct StreamSender<T, E = Error> {
     rpc: Rpc<(), T, E>,
     outlet: Arc<Outlet>,

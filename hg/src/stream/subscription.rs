@@ -27,7 +27,21 @@ use crate::task::{Watch, race};
 
 /// The items of a [stream](Streaming), in order. Dropping it ends the stream.
 ///
-/// It is also a `Stream` of the `futures` crates, which ends after its first error.
+/// It is also a `Stream` of the `futures` crates, which ends after its first error. Its own
+/// [`next`](Self::next) hides that of `StreamExt`, and can have a timeout.
+///
+/// ```
+/// use petasos::{Engine, ErrorKind, Rpc, Streaming};
+///
+/// const QUIET: Rpc<(), Streaming<u32>> = Rpc::new("example.quiet");
+///
+/// let engine = Engine::new()?;
+/// engine.register_stream(QUIET, async |sender, ()| sender.closed().await)?;
+/// let mut items = engine.local_peer()?.subscribe(QUIET, &()).wait()?;
+/// let late = items.next().timeout(std::time::Duration::from_millis(1)).wait();
+/// assert_eq!(late.unwrap_err().kind(), Some(ErrorKind::TimedOut)); // the stream goes on
+/// # Ok::<(), petasos::Error>(())
+/// ```
 #[must_use = "dropping a subscription ends its stream"]
 pub struct Subscription<T, E = Error> {
     rpc: Rpc<(), T, E>,

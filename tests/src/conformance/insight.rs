@@ -121,7 +121,7 @@ pub fn status_shows_what_holds_a_server_up_though_no_place_is_free(rig: &Rig) {
     let status = server.status().wait().unwrap();
     let queues = &status.queues;
     assert_eq!((queues.places, queues.places_used, queues.waiting_for_place), (2, 2, 1));
-    let pools = status.pools.iter().map(|it| (it.buffer_size, it.count, it.free));
+    let pools = status.pools.iter().map(|it| (it.buffer_size, it.count, it.available));
     assert_eq!(Vec::from_iter(pools), [(512, 4, 3)]);
     assert_eq!(Vec::from_iter(status.rpcs.iter().map(|it| &it.name)), ["test.hold"]);
     let (peers, oldest) = (status.peers.unwrap(), status.calls.unwrap());

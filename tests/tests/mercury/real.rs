@@ -153,7 +153,7 @@ fn clients_killed_in_mid_transfer_cost_the_server_nothing() {
         let Counters { serving, pieces, buffered_bytes, .. } = counters();
         (serving, pieces, buffered_bytes) == (0, 0, 0)
     });
-    assert!(server.status().pools.iter().all(|pool| pool.free == pool.count));
+    assert!(server.status().pools.iter().all(|pool| pool.available == pool.count));
     if protocol().contains("tcp") {
         assert_eq!(counters().quarantined_bytes, 0);
     }

@@ -1,4 +1,4 @@
-//! The headers of Mercury's messages. `docs/mercury-protocol.md` describes them.
+//! The headers of Mercury's messages. `docs/reference/mercury-protocol.md` describes them.
 
 use crc::{CRC_16_T10_DIF, CRC_32_ISCSI, Crc, Table};
 use petasos_na::{Error, ErrorKind, Result};
