@@ -44,7 +44,9 @@ pub(crate) struct Records {
 }
 
 /// No thread forks while this lives. A thread must not hold two.
-pub(crate) struct NoFork(#[expect(dead_code)] RwLockReadGuard<'static, ()>);
+pub(crate) struct NoFork(
+    #[expect(dead_code, reason = "it is only held")] RwLockReadGuard<'static, ()>,
+);
 
 impl NoFork {
     pub fn new() -> Self {

@@ -17,6 +17,8 @@ pub const PLAIN: fi_ops_msg = fi_ops_msg {
     sendv: null(),
     sendmsg: send_plain,
     inject: inject_plain,
+    senddata: null(),
+    injectdata: inject_with_word,
 };
 
 pub const TAGGED: fi_ops_tagged = fi_ops_tagged {
@@ -27,7 +29,7 @@ pub const TAGGED: fi_ops_tagged = fi_ops_tagged {
     send: null(),
     sendv: null(),
     sendmsg: send_tagged,
-    inject: inject_tagged,
+    inject: inject_with_word,
 };
 
 const ONE_KIND: &str = "an endpoint's messages are all tagged, or none is";
@@ -145,7 +147,8 @@ unsafe extern "C" fn inject_plain(_: *mut fid_ep, _: *const u8, _: usize, _: u64
     refuse(NO_SILENCE)
 }
 
-unsafe extern "C" fn inject_tagged(
+/// The word is a tag, or data for the completion.
+unsafe extern "C" fn inject_with_word(
     _: *mut fid_ep,
     _: *const u8,
     _: usize,

@@ -118,7 +118,7 @@ pub unsafe extern "C" fn open_completions(
     let ops = &fi_ops_cq {
         size: 0,
         read: read_completions,
-        readfrom: null(),
+        readfrom: read_with_senders,
         readerr: read_failure,
         sread: null(),
         sreadfrom: null(),
@@ -241,4 +241,13 @@ unsafe extern "C" fn read_event_error(
     entry.fid = ptr::with_exposed_provenance_mut(object);
     (entry.err, entry.prov_errno) = fault;
     size_of::<fi_eq_err_entry>() as isize
+}
+
+unsafe extern "C" fn read_with_senders(
+    _: *mut fid_cq,
+    _: *mut fi_cq_tagged_entry,
+    _: usize,
+    _: *mut u64,
+) -> isize {
+    refuse("the senders of completions are not emulated")
 }
