@@ -333,6 +333,11 @@ impl Transfers {
         requester.is_busy() || owner.is_busy() || lender.is_busy() || self.has_borrowed()
     }
 
+    /// Whether the provider is still moving bytes for a transfer of ours that has failed or been given up.
+    pub fn is_overdue(&self) -> bool {
+        self.machines.requester.is_overdue()
+    }
+
     /// Our transfers and atomics that have not ended.
     pub fn operations(&self) -> impl Iterator<Item = OperationId> {
         self.machines.requester.operations()

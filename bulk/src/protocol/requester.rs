@@ -69,6 +69,10 @@ impl Requester {
         !self.transfers.is_empty() || !self.open.is_empty()
     }
 
+    pub fn is_overdue(&self) -> bool {
+        !self.open.is_empty() && self.open.iter().any(|(_, open)| open.fragment.is_overdue())
+    }
+
     pub fn operations(&self) -> impl Iterator<Item = OperationId> {
         self.transfers.keys().copied()
     }

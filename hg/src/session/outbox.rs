@@ -43,6 +43,11 @@ impl Outbox {
         self.full
     }
 
+    /// Has frames wait, as if the wire were full.
+    pub fn hold(&mut self) {
+        self.full = true;
+    }
+
     pub fn on_writable(&mut self) {
         self.full = false;
     }

@@ -282,3 +282,23 @@ fn mercury_and_petasos_share_a_process_though_their_eager_limits_differ() {
         assert_eq!(peer.call(ADD, &(1, 2)).wait().unwrap(), 3);
     }
 }
+
+#[test]
+#[ignore = "needs libfabric"]
+fn answer_does_not_overtake_a_transfer_that_was_given_up() {
+    const PUT: Rpc<RemoteWrite, ()> = Rpc::new("put");
+    const LEN: usize = 32 << 20;
+    let (server, client) = (server(builder()), Engine::new().unwrap());
+    let calls = hold(&server, PUT);
+    for answer in [Ok(()), Err(Error::other("it took too long"))] {
+        let exposed = client.expose_write(vec![0; LEN]).unwrap();
+        let pending = peer(&client, &server).call(PUT, &exposed.handle()).start();
+        let ((call, handle, reply), is_ok) = (calls.recv().unwrap(), answer.is_ok());
+        let push = call.push(vec![1; LEN], &handle).start();
+        while server.stats().counters.pieces == 0 && !push.is_finished() {}
+        drop(push);
+        reply.send(answer);
+        assert_eq!(pending.wait().is_ok(), is_ok);
+        assert_eq!(server.stats().counters.pieces, 0, "the memory is still being written");
+    }
+}

@@ -45,6 +45,8 @@ pub(crate) struct Session {
     transfers: Transfers,
     /// Whether the peer's process is known to have ended.
     is_gone: bool,
+    /// Whether its messages wait for transfers that were given up.
+    is_holding: bool,
     /// Whether anything arrived since the last tick.
     heard: bool,
     /// Whether the link is to end if it stays idle.
@@ -138,8 +140,19 @@ impl Session {
         wire: &mut impl Wire,
         cx: &mut Context,
     ) -> bool {
+        self.hold_for_transfers();
         self.callee.reply(call, payload, &mut self.sender, wire, cx);
         self.sender.outbox.is_clear() && !self.callee.has_waiting() && !self.callee.awaits_peer()
+    }
+
+    /// A peer reuses its memory once it has its answer, so that must not overtake a transfer.
+    fn hold_for_transfers(&mut self) {
+        let was_holding = std::mem::replace(&mut self.is_holding, self.transfers.is_overdue());
+        if self.is_holding {
+            self.sender.outbox.hold();
+        } else if was_holding {
+            self.sender.outbox.on_writable();
+        }
     }
 
     pub fn fail(&mut self, call: (u16, u64), error: &Error) {
@@ -152,6 +165,7 @@ impl Session {
 
     /// Takes a turn of sending.
     pub fn send(&mut self, wire: &mut impl Wire, cx: &mut Context) -> Result<Turn> {
+        self.hold_for_transfers();
         let Self { sender, caller, callee, transfers, is_ready: true, .. } = self else {
             return Ok(Turn::default());
         };
@@ -252,6 +266,8 @@ impl Session {
     pub fn say_goodbye(&mut self, cause: &Error, wire: &mut impl Wire) {
         if !self.is_gone {
             self.callee.say_goodbye(cause, &mut self.sender);
+            // Closing cancels the transfers that have yet to begin, and the others are ahead of this.
+            self.sender.outbox.on_writable();
             self.sender.outbox.pump(wire);
         }
     }
