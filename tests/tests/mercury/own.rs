@@ -302,3 +302,14 @@ fn answer_does_not_overtake_a_transfer_that_was_given_up() {
         assert_eq!(server.stats().counters.pieces, 0, "the memory is still being written");
     }
 }
+
+#[test]
+#[ignore = "needs libfabric"]
+fn peer_beyond_the_limit_is_told_that_the_server_is_busy() {
+    let server = server(builder().configure(|it| it.limits.max_peers = 1));
+    let [first, second] = [(); 2].map(|()| Engine::new().unwrap());
+    assert_eq!(peer(&first, &server).call(ADD, &(1, 2)).wait().unwrap(), 3);
+    let error = failure(peer(&second, &server).call(ADD, &(1, 2)).timeout(20 * SOON).wait());
+    assert_eq!((error.kind(), error.may_have_run()), (ErrorKind::Exhausted, false), "{error}");
+    assert_eq!(peer(&first, &server).call(ADD, &(1, 2)).wait().unwrap(), 3);
+}

@@ -210,14 +210,15 @@ impl Links {
         link.watch(&mut self.agenda, cx.now);
         link.mark_dirty(&mut self.agenda);
         let refused = crowded && known.is_none() && !facts.loopback;
-        if refused {
-            let text = "it has too many peers; raise its limits.max_peers";
-            link.fail(Error::new(ErrorKind::Exhausted, text), &mut self.agenda);
-        }
-        match (link.id, link.session.petasos()) {
-            (_, Some(session)) => session.greet((!refused).then_some(handshake), max_frame),
-            (id, None) if !refused => self.establish(id, None, facts),
-            _ => log!(warn, "dropped a call from Mercury's side; raise limits.max_peers"),
+        let text = "it has too many peers; raise its limits.max_peers";
+        match (link.id, &mut link.session, refused.then(|| Error::new(ErrorKind::Exhausted, text)))
+        {
+            (_, AnySession::Petasos(session), refusal) => {
+                session.greet((!refused).then_some(handshake), max_frame);
+                refusal.into_iter().for_each(|cause| link.fail(cause, &mut self.agenda));
+            }
+            (_, AnySession::Mercury(session), Some(cause)) => session.refuse(cause, max_frame),
+            (id, AnySession::Mercury(_), None) => self.establish(id, None, facts),
         }
     }
 

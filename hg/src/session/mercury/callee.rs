@@ -175,7 +175,7 @@ impl Callee {
         self.refuse(call.tag, &call.request, error, sender);
     }
 
-    fn refuse(&mut self, tag: u32, request: &Request, error: &Error, sender: &mut Sender) {
+    pub fn refuse(&mut self, tag: u32, request: &Request, error: &Error, sender: &mut Sender) {
         (request.one_way && request.framing.overflows).then(|| sender.acknowledge(tag));
         self.answer_with(error, tag, request, sender);
     }

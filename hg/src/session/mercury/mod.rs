@@ -39,6 +39,8 @@ const TURN: usize = 256;
 #[derive(Default)]
 pub(crate) struct Session {
     is_ready: bool,
+    /// Why the peer is not let in.
+    refusal: Option<Error>,
     sender: Sender,
     caller: Caller,
     callee: Callee,
@@ -81,13 +83,18 @@ impl Session {
         self.is_ready = true;
     }
 
+    /// Says that the connection is up only to answer what has come with `cause`, and then to end.
+    pub fn refuse(&mut self, cause: Error, max_frame: usize) {
+        (self.sender.outbox, self.refusal) = (Outbox::new(max_frame), Some(cause));
+    }
+
     pub fn is_ready(&self) -> bool {
         self.is_ready
     }
 
     /// Acts on a frame. Anyone can send one in the peer's name, so a bad one does not end the link.
     pub fn handle_frame(&mut self, mut message: &[u8], cx: &mut Context) {
-        let Self { sender, caller, callee, transfers, .. } = self;
+        let Self { sender, caller, callee, transfers, refusal, .. } = self;
         let Ok(Label { kind, tag }) = take(&mut message) else { return };
         let tag = tag.get();
         match kind.get() {
@@ -100,6 +107,9 @@ impl Session {
                 let Some((request, body)) = Request::read(message, usual) else {
                     return log!(debug, "dropped a request whose header is not Mercury's");
                 };
+                if let Some(cause) = refusal {
+                    return callee.refuse(tag, &request, cause, sender);
+                }
                 caller.layout.get_or_insert(layout_for_calls(&request));
                 callee.on_request((tag, request, body), sender, cx);
                 callee.admit(transfers, sender, cx);
@@ -167,7 +177,7 @@ impl Session {
     pub fn send(&mut self, wire: &mut impl Wire, cx: &mut Context) -> Result<Turn> {
         self.hold_for_transfers();
         let Self { sender, caller, callee, transfers, is_ready: true, .. } = self else {
-            return Ok(Turn::default());
+            return self.refusal.clone().map_or(Ok(Turn::default()), Err);
         };
         sender.outbox.pump(wire);
         callee.admit(transfers, sender, cx);
