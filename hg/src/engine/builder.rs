@@ -18,7 +18,7 @@ use super::lending::{Lender, Load};
 use super::{Engine, EngineHandle, Sim, insight};
 use crate::config::Config;
 use crate::reactor::state::{MAX_CORES, Service};
-use crate::reactor::{Anchors, Options, Pinning, Reactor};
+use crate::reactor::{Anchors, Options, Pinning, Reactor, of_one_protocol};
 use crate::rpc::Rpc;
 
 /// A call's handler, for the executor given to [`Builder::spawner`].
@@ -205,7 +205,7 @@ fn serve_margos_shutdown(engine: &EngineHandle) -> Result<()> {
 
 /// One endpoint for each of the server's transports that this host has.
 fn facing(table: &Table, server: &Addr) -> Result<Addr> {
-    let each = endpoints(server).iter().map(|endpoint| return_endpoint(table, endpoint));
+    let each = of_one_protocol(server).map(|endpoint| return_endpoint(table, endpoint));
     let (found, failed): (Vec<_>, Vec<_>) = each.partition(Result::is_ok);
     let chosen = if found.is_empty() { failed } else { found };
     let mut chosen = chosen.into_iter().collect::<Result<Vec<_>>>()?;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use petasos_na::provider::{Reach, Role, Route, endpoints, is_mercury};
+use petasos_na::provider::{Endpoint, Reach, Role, Route, endpoints, is_mercury};
 use petasos_na::{Addr, Error, ErrorKind, Result};
 
 use super::state::{Candidate, DialId, Target};
@@ -85,7 +85,7 @@ impl Anchor {
         self.dial_routes(addr, || {
             let (mut routes, mut refused) = (Vec::new(), Vec::new());
             // A call is encoded before its link is made, so one dial cannot have both protocols.
-            for to in endpoints(addr).iter().filter(|it| is_mercury(it) == is_all_mercury(addr)) {
+            for to in of_one_protocol(addr) {
                 match self.settings.transports.resolve(to, role) {
                     Ok(found) => routes.extend(found),
                     Err(error) => refused.push(Candidate {
@@ -137,6 +137,11 @@ impl Anchor {
         let anchor = Self { reactor, all, dial: Some((id, addr.clone())), ..*self };
         Ok((Arc::new(anchor), Target::Dial(id)))
     }
+}
+
+/// The endpoints by which `addr` is reached: Mercury's only if it has no others.
+pub(crate) fn of_one_protocol(addr: &Addr) -> impl Iterator<Item = &Endpoint> {
+    endpoints(addr).iter().filter(|it| is_mercury(it) == is_all_mercury(addr))
 }
 
 fn is_all_mercury(addr: &Addr) -> bool {

@@ -37,7 +37,7 @@ use petasos_na::fork::Birthplace;
 use petasos_na::provider::{Route, Time, Transports};
 use petasos_na::{Addr, Error, ErrorKind, Payload, Result};
 
-pub(crate) use self::anchor::{Anchor, Anchors};
+pub(crate) use self::anchor::{Anchor, Anchors, of_one_protocol};
 pub(crate) use self::background::Background;
 use self::doorbell::Doorbell;
 use self::driver::{Driver, Pulse};

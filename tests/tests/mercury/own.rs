@@ -313,3 +313,14 @@ fn peer_beyond_the_limit_is_told_that_the_server_is_busy() {
     assert_eq!((error.kind(), error.may_have_run()), (ErrorKind::Exhausted, false), "{error}");
     assert_eq!(peer(&first, &server).call(ADD, &(1, 2)).wait().unwrap(), 3);
 }
+
+#[test]
+#[ignore = "needs libfabric"]
+fn client_that_faces_a_server_listens_for_mercury_only_if_it_has_no_other_way() {
+    let server = server(builder().listen("tcp://127.0.0.1"));
+    let client = Engine::builder().listen_facing(server.addr()).build().unwrap();
+    assert!(mercury::to_text(client.addr()).is_err(), "{}", client.addr());
+    let only = mercury::from_text(&mercury::to_text(server.addr()).unwrap()).unwrap();
+    let client = Engine::builder().listen_facing(only).build().unwrap();
+    assert!(mercury::to_text(client.addr()).is_ok(), "{}", client.addr());
+}
