@@ -9,7 +9,6 @@ use petasos_providers::read_mercury_name;
 
 use crate::reactor::Anchor;
 use crate::reactor::state::{Parent, Target};
-use crate::session::PeerInfo;
 
 /// The peer from which handles came, and the call that work on them is part of.
 #[derive(Clone, Debug)]
@@ -55,42 +54,31 @@ impl Route {
             return Ok(None);
         }
         let addr: Addr = addr.parse()?;
-        self.follow(&addr, peer.as_deref())
+        if self.anchor.bulk_config().follow_handles {
+            return self.anchor.dial(&addr, Role::Follow).map(Some);
+        }
+        if peer.is_some_and(|peer| *peer.addr() != addr) {
+            return Err(not_followed(&addr));
+        }
+        Ok(None)
     }
 
     /// The same for a handle of Mercury's that is bound to the endpoint called `name`.
     #[cold]
     fn bound_owner(&self, target: Target, name: &[u8]) -> Result<Option<(Arc<Anchor>, Target)>> {
-        let (peer, scheme) = {
-            let mut guard = self.anchor.peek()?;
-            let links = guard.state.links();
-            (links.peer(target).cloned(), links.mercury_scheme(target))
-        };
+        let peer = self.anchor.peek()?.state.links().mercury_endpoint(target).cloned();
         // Any other link refuses the handle.
-        let Some(scheme) = scheme else { return Ok(None) };
+        let Some(peer) = peer else { return Ok(None) };
         let text = "the address that the handle is bound to is damaged";
         let at = read_mercury_name(name).ok_or_else(|| Error::new(ErrorKind::Protocol, text))?;
-        let addr = addr_of([Endpoint::new(scheme, at)])?;
-        match peer.as_deref() {
-            Some(peer) if *peer.addr() == addr => Ok(None),
-            // That wire does not check who the owner is, so this must not guess.
-            None if !self.anchor.bulk_config().follow_handles => Err(not_followed(&addr)),
-            peer => self.follow(&addr, peer),
+        let owner = Endpoint::new(peer.scheme(), at);
+        if owner == peer {
+            return Ok(None);
         }
-    }
-
-    fn follow(
-        &self,
-        addr: &Addr,
-        peer: Option<&PeerInfo>,
-    ) -> Result<Option<(Arc<Anchor>, Target)>> {
-        if self.anchor.bulk_config().follow_handles {
-            return self.anchor.dial(addr, Role::Follow).map(Some);
-        }
-        if peer.is_some_and(|peer| peer.addr() != addr) {
-            Err(not_followed(addr))
-        } else {
-            Ok(None)
+        let addr = addr_of([owner])?;
+        match self.anchor.bulk_config().follow_handles {
+            true => self.anchor.dial(&addr, Role::Follow).map(Some),
+            false => Err(not_followed(&addr)),
         }
     }
 }

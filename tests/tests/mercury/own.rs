@@ -324,3 +324,16 @@ fn client_that_faces_a_server_listens_for_mercury_only_if_it_has_no_other_way() 
     let client = Engine::builder().listen_facing(only).build().unwrap();
     assert!(mercury::to_text(client.addr()).is_ok(), "{}", client.addr());
 }
+
+#[test]
+#[ignore = "needs libfabric"]
+fn handle_that_is_bound_to_the_peer_needs_no_link_to_be_known_as_its_own() {
+    const LEND: Rpc<(), Bound<RemoteRead>> = Rpc::new("lend_bound");
+    let server = server(builder());
+    let lent = Arc::new(server.expose_read(vec![5; 50_000]).unwrap());
+    server.register(LEND, async move |_, ()| Ok(Bound(lent.handle()))).unwrap();
+    let [first, second] = [(); 2].map(|()| Engine::new().unwrap());
+    let Bound(handle) = peer(&first, &server).call(LEND, &()).wait().unwrap();
+    let pulled = peer(&second, &server).pull(&handle, vec![0; 50_000]).wait().unwrap();
+    assert_eq!(pulled, vec![5; 50_000]);
+}

@@ -90,10 +90,9 @@ impl Dials {
         *next
     }
 
-    /// The scheme of its best way, if that is one of Mercury's. They then all are.
-    pub(super) fn mercury_scheme(&self, id: DialId) -> Option<&str> {
-        let best = &self.table.get(id)?.candidates.first()?.to;
-        is_mercury(best).then(|| best.scheme())
+    /// Where its best way leads, if that is one of Mercury's. They then all are.
+    pub(super) fn mercury_endpoint(&self, id: DialId) -> Option<&Endpoint> {
+        Some(&self.table.get(id)?.candidates.first()?.to).filter(|best| is_mercury(best))
     }
 
     pub(super) fn is_unused(&self, id: DialId) -> bool {

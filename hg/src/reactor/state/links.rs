@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use petasos_bulk::LinkId;
 use petasos_bulk::protocol::{Path, Resources, Transfers};
-use petasos_na::provider::{ConnInfo, Direct, Time, addr_of, is_mercury};
+use petasos_na::provider::{ConnInfo, Direct, Endpoint, Time, addr_of, is_mercury};
 use petasos_na::table::Table;
 use petasos_na::{Error, ErrorKind, Payload, Result, log};
 
@@ -90,15 +90,13 @@ impl Links {
         self.table.get(self.current(target)?)?.peer.as_ref()
     }
 
-    /// The scheme of `target`, if it is one of Mercury's.
-    pub fn mercury_scheme(&self, target: Target) -> Option<String> {
-        let scheme = match target {
-            Target::Dial(dial) => self.dials.mercury_scheme(dial),
-            Target::Link(_) => {
-                self.peer(target).filter(|it| it.is_mercury()).map(|it| it.transport())
-            }
-        };
-        scheme.map(String::from)
+    /// Where `target` leads, if Mercury's protocol is spoken there.
+    pub fn mercury_endpoint(&self, target: Target) -> Option<&Endpoint> {
+        match (self.peer(target), target) {
+            (Some(peer), _) => peer.is_mercury().then_some(&peer.remote),
+            (None, Target::Dial(dial)) => self.dials.mercury_endpoint(dial),
+            (None, Target::Link(_)) => None,
+        }
     }
 
     /// The one-sided access of `target`'s link, if it has a link and that has any.
@@ -126,7 +124,7 @@ impl Links {
 
     #[cold]
     fn start(&mut self, dial: DialId, endpoints: &mut Endpoints, now: Time) -> LinkId {
-        let is_mercury = self.dials.mercury_scheme(dial).is_some();
+        let is_mercury = self.dials.mercury_endpoint(dial).is_some();
         let (id, _) = self.table.insert_with(|id| Link::new(id, None, Some(dial), is_mercury));
         self.census.enter();
         self.dials.set_link(dial, Some(id));
