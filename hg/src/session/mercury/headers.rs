@@ -109,8 +109,12 @@ impl Request {
     }
 
     /// Reads the headers, and returns them with the rest. `usual` says whether they are long if the
-    /// message does not show that.
-    pub fn read(message: &[u8], usual: bool) -> Option<(Self, &[u8])> {
+    /// message does not show that, and `is_margos` whether a request with an id has Margo's header.
+    pub fn read(
+        message: &[u8],
+        usual: bool,
+        is_margos: impl FnOnce(u64) -> bool,
+    ) -> Option<(Self, &[u8])> {
         let [flags, cookie] = field(message, 10).filter(|_| message.starts_with(&MAGIC))?;
         let (id, hash) = (u64::from_be_bytes(field(message, 2)?), field(message, 12)?);
         let (flagged, overflows) = (flags & HAS_CHECKSUMS != 0, flags & MORE_DATA != 0);
@@ -120,9 +124,7 @@ impl Request {
             _ if message.len() < LONG => false,
             _ if overflows => is_handle(message, LONG),
             // Margo's header is an id, of which the third and fourth bytes are zero.
-            Some(MARGO_REQUEST) if id >> 32 != 0 => false,
-            Some([.., 0, 0]) if id >> 32 != 0 => true,
-            Some(_) if id >> 32 != 0 => false,
+            Some(header) if is_margos(id) => header != MARGO_REQUEST && header.ends_with(&[0; 2]),
             _ => usual,
         };
         let layout = Layout { long, flagged, checked: long && checked? };

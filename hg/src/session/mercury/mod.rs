@@ -104,7 +104,8 @@ impl Session {
             Label::EXPECTED => caller.on_answer((tag, message), transfers, sender, cx),
             _ => {
                 let usual = caller.layout.map_or(cx.mercury_checksums, |layout| layout.long);
-                let Some((request, body)) = Request::read(message, usual) else {
+                let read = Request::read(message, usual, |id| cx.names.is_margos(id));
+                let Some((request, body)) = read else {
                     return log!(debug, "dropped a request whose header is not Mercury's");
                 };
                 if let Some(cause) = refusal {

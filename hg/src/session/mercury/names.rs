@@ -25,6 +25,12 @@ impl Names {
         }
     }
 
+    /// Whether a request with this id has Margo's header. Of the ids that no RPC has, those with
+    /// more than 32 bits are taken for Margo's.
+    pub(super) fn is_margos(&self, id: u64) -> bool {
+        self.0.get(&id).and_then(|known| known.first()).map_or(id >> 32 != 0, |it| it.1.margo)
+    }
+
     /// The RPC that answers to `id`: of several versions the highest, and of several services the
     /// one that has the provider's number.
     pub(super) fn find(&self, id: u64) -> Result<(Header, Alias)> {

@@ -154,10 +154,18 @@ fn request_without_margo_has_long_headers_if_the_setting_says_so() {
 }
 
 #[test]
+fn arguments_at_a_high_id_are_not_taken_for_margos_header() {
+    let (mut rig, rpc) = (rig(), Rpc::<u64, ()>::new("high").dialect(Dialect::MercuryId(1 << 32)));
+    rig.cx.names.add(rpc.header(), &rpc.aliases());
+    rig.receive(Label::UNEXPECTED, 1, &hex("d70500000001000000000000000000000500000000000000"));
+    assert_eq!(rig.requests[0].arguments(), Ok(5_u64));
+}
+
+#[test]
 fn request_that_a_handler_made_shows_its_layout_too() {
     for (padding, long) in [("00000000", false), ("0000000000000000", true)] {
         let request = hex(&format!("d705c8c9c5c8000000070000{padding}ffff000048d8172232000000"));
-        assert_eq!(headers::Request::read(&request, !long).unwrap().0.layout.long, long);
+        assert_eq!(headers::Request::read(&request, !long, |_| true).unwrap().0.layout.long, long);
     }
 }
 
@@ -173,7 +181,7 @@ fn handles_have_their_data_their_owner_and_their_length() {
     assert_eq!((bound.len(), owner.to_string()), (71_001, "127.0.0.1:35465".into()));
 
     let message = hex(OVERFLOW);
-    let (request, body) = headers::Request::read(&message, false).unwrap();
+    let (request, body) = headers::Request::read(&message, false, |_| true).unwrap();
     assert!(request.layout.long && request.framing.overflows);
     assert_eq!(read_overflow(body, &rig.cx).unwrap().1, 4061);
 }
