@@ -34,12 +34,17 @@ impl Label {
     pub const UNEXPECTED: u32 = 1;
     /// One that it waits for: a reply, or an acknowledgement.
     pub const EXPECTED: u32 = 2;
-    /// From the provider, first of all: the name of its own endpoint, as Mercury writes it.
+    /// From the provider, first of all: the name of its own endpoint, as Mercury writes it. Its
+    /// tag is the connection's lane.
     pub const NAME: u32 = 3;
     /// To the provider: find out whether the peer's process has ended, if that can be done.
     pub const KNOCK: u32 = 4;
     /// From the provider, before it reports the connection down: that process has ended.
     pub const GONE: u32 = 5;
+
+    /// A peer's expected messages go to each of its connections. So each of those has a lane of its
+    /// own, below this number, by which its session keeps its tags apart from the others'.
+    pub const LANES: u32 = 8;
 
     /// The label of this kind.
     pub fn new(kind: u32, tag: u32) -> Self {

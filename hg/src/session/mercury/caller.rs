@@ -25,6 +25,8 @@ use crate::session::{Context, Event, Outbound, Wire};
 pub(super) const REPLIES: u64 = 1 << 32;
 /// A tag's low bits are its slot. The last is that of the first question to the peer.
 const SLOTS: u32 = MAX_CREDITS as u32;
+/// A count lies between those and this, where the connection's lane begins.
+const LANE: u32 = (1 << 31) / Label::LANES;
 
 /// What a request for such a session begins with. Its draft follows.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -62,21 +64,23 @@ pub(super) struct Caller {
     slots: Slab<Slot>,
     /// How many of those somebody waits for.
     awaited: usize,
-    /// The high bits of the last tag.
+    pub lane: u32,
+    /// That of the last tag.
     count: u32,
     /// Whether a call has been answered since this was last asked.
     pub answered: bool,
 }
 
 impl Caller {
-    /// Mercury counts its own tags up from 1, and could mistake our acknowledgement for a reply.
     pub fn start_tags_at(&mut self, random: u32) {
         self.count = random / SLOTS * SLOTS;
     }
 
+    /// Mercury counts its own tags up from 1, and could mistake our acknowledgement for a reply. So
+    /// the highest bit is set.
     fn tag(&mut self, slot: usize) -> u32 {
-        self.count = self.count.wrapping_add(SLOTS) | 1 << 31;
-        self.count | slot as u32
+        self.count = self.count.wrapping_add(SLOTS) % LANE;
+        1 << 31 | (self.lane * LANE) | self.count | slot as u32
     }
 
     pub fn queued(&self) -> usize {
@@ -184,7 +188,7 @@ impl Caller {
     ) {
         let index = (tag % SLOTS) as usize;
         let Some(layout) = self.layout else {
-            let is_ours = self.count >> 31 == 1 && index == SLOTS as usize - 1;
+            let is_ours = tag >> 31 == 1 && index == SLOTS as usize - 1;
             return self.layout = Reply::layout_of_identity(message).filter(|_| is_ours);
         };
         let is_meant = |slot: &&mut Slot| {

@@ -98,7 +98,7 @@ impl Session {
         let Ok(Label { kind, tag }) = take(&mut message) else { return };
         let tag = tag.get();
         match kind.get() {
-            Label::NAME => return sender.name = message.to_vec(),
+            Label::NAME => return (sender.name, caller.lane) = (message.to_vec(), tag),
             Label::GONE => return self.is_gone = true,
             Label::EXPECTED if message.len() == 1 && callee.on_acknowledged(tag, cx) => {}
             Label::EXPECTED => caller.on_answer((tag, message), transfers, sender, cx),

@@ -130,6 +130,21 @@ fn server_of_each_build_gets_the_bytes_that_its_client_sends() {
 }
 
 #[test]
+fn reply_to_one_link_is_not_taken_by_another_to_the_same_peer() {
+    let [identity, _, reply] = BUILDS[0].map(hex);
+    let mut rigs = [0, 1].map(|lane| {
+        let mut rig = rig();
+        rig.receive(Label::NAME, lane, &[]);
+        rig.call(ADD, &(50, -8));
+        rig.receive(Label::EXPECTED, rig.last_tag(), &identity);
+        rig
+    });
+    let tag = rigs[1].last_tag();
+    rigs.iter_mut().for_each(|rig| rig.receive(Label::EXPECTED, tag, &reply));
+    assert_eq!(rigs.map(|rig| rig.results.len()), [0, 1]);
+}
+
+#[test]
 fn unknown_rpc_is_refused_as_mercury_does_and_that_shows_the_layout() {
     let refusals = [(0, format!("02{}", "00".repeat(23))), (6, format!("02{}", "00".repeat(31)))];
     for (build, refusal) in refusals {

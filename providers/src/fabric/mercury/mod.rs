@@ -94,8 +94,9 @@ impl Carrier {
             connection.state = State::Open;
             let (remote, name) = (self.scheme.at(connection.at), self.office.name.clone());
             let max_frame = size_of::<Label>() + self.eager_size - name.len();
+            let label = Label::new(Label::NAME, connection.lane);
             sink.up(conn, ConnInfo { max_frame, remote, credentials: None });
-            self.report(conn, Label::new(Label::NAME, 0), &name, sink);
+            self.report(conn, label, &name, sink);
         }
     }
 

@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::net::SocketAddr;
 
 use petasos_na::fork::ParentOnlyStreams;
-use petasos_na::provider::{ConnId, Direction, Grant, OpId, Registration, Span, Time};
-use petasos_na::{Error, Result};
+use petasos_na::provider::{ConnId, Direction, Grant, Label, OpId, Registration, Span, Time};
+use petasos_na::{Error, ErrorKind, Result};
 use slab::Slab;
 
 use crate::fabric::addresses::{Addresses, Peer};
@@ -37,6 +37,7 @@ pub(super) struct Connection {
     pub state: State,
     pub at: SocketAddr,
     pub peer: Peer,
+    pub lane: u32,
     /// Whether the peer has ever sent anything.
     pub heard: bool,
     /// How many sends the fabric holds; and how many transfers, with their bytes.
@@ -63,6 +64,8 @@ pub(super) struct Peers {
     by_name: HashMap<SocketAddr, Address>,
     by_address: BTreeSet<(Address, ConnId)>,
     agenda: BTreeSet<(Time, ConnId)>,
+    /// Lanes are given out in turn, since late replies to a connection that has ended may yet come.
+    last_lane: u32,
 }
 
 impl Peers {
@@ -72,6 +75,10 @@ impl Peers {
         streams: Option<ParentOnlyStreams>,
         addresses: &mut Addresses,
     ) -> Result<ConnId> {
+        self.last_lane = self.free_lane(at).ok_or_else(|| {
+            let text = format!("there are {} links to {at}; spell its address alike", Label::LANES);
+            Error::new(ErrorKind::Exhausted, text)
+        })?;
         let peer = addresses.acquire(&names::from_socket(at)).map_err(explain::unreachable)?;
         let conn = ConnId(self.connections.vacant_key());
         self.by_name.insert(at, peer.address);
@@ -80,6 +87,7 @@ impl Peers {
             state: State::New,
             at,
             peer,
+            lane: self.last_lane,
             heard: false,
             sends: 0,
             transfers: (0, 0),
@@ -92,6 +100,13 @@ impl Peers {
             _streams: streams,
         });
         Ok(conn)
+    }
+
+    fn free_lane(&self, at: SocketAddr) -> Option<u32> {
+        let to = |it: &Address| self.by_address.range((*it, ConnId(0))..=(*it, ConnId(usize::MAX)));
+        let others = self.by_name.get(&at).into_iter().flat_map(to);
+        let mut lanes = (1..=Label::LANES).map(|step| (self.last_lane + step) % Label::LANES);
+        lanes.find(|lane| others.clone().all(|(_, conn)| self.connections[conn.0].lane != *lane))
     }
 
     pub fn named(&self, at: SocketAddr) -> Option<ConnId> {
