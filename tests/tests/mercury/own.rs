@@ -282,3 +282,58 @@ fn mercury_and_petasos_share_a_process_though_their_eager_limits_differ() {
         assert_eq!(peer.call(ADD, &(1, 2)).wait().unwrap(), 3);
     }
 }
+
+#[test]
+#[ignore = "needs libfabric"]
+fn answer_does_not_overtake_a_transfer_that_was_given_up() {
+    const PUT: Rpc<RemoteWrite, ()> = Rpc::new("put");
+    const LEN: usize = 32 << 20;
+    let (server, client) = (server(builder()), Engine::new().unwrap());
+    let calls = hold(&server, PUT);
+    for answer in [Ok(()), Err(Error::other("it took too long"))] {
+        let exposed = client.expose_write(vec![0; LEN]).unwrap();
+        let pending = peer(&client, &server).call(PUT, &exposed.handle()).start();
+        let ((call, handle, reply), is_ok) = (calls.recv().unwrap(), answer.is_ok());
+        let push = call.push(vec![1; LEN], &handle).start();
+        while server.stats().counters.pieces == 0 && !push.is_finished() {}
+        drop(push);
+        reply.send(answer);
+        assert_eq!(pending.wait().is_ok(), is_ok);
+        assert_eq!(server.stats().counters.pieces, 0, "the memory is still being written");
+    }
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn peer_beyond_the_limit_is_told_that_the_server_is_busy() {
+    let server = server(builder().configure(|it| it.limits.max_peers = 1));
+    let [first, second] = [(); 2].map(|()| Engine::new().unwrap());
+    assert_eq!(peer(&first, &server).call(ADD, &(1, 2)).wait().unwrap(), 3);
+    let error = failure(peer(&second, &server).call(ADD, &(1, 2)).timeout(20 * SOON).wait());
+    assert_eq!((error.kind(), error.may_have_run()), (ErrorKind::Exhausted, false), "{error}");
+    assert_eq!(peer(&first, &server).call(ADD, &(1, 2)).wait().unwrap(), 3);
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn client_that_faces_a_server_listens_for_mercury_only_if_it_has_no_other_way() {
+    let server = server(builder().listen("tcp://127.0.0.1"));
+    let client = Engine::builder().listen_facing(server.addr()).build().unwrap();
+    assert!(mercury::to_text(client.addr()).is_err(), "{}", client.addr());
+    let only = mercury::from_text(&mercury::to_text(server.addr()).unwrap()).unwrap();
+    let client = Engine::builder().listen_facing(only).build().unwrap();
+    assert!(mercury::to_text(client.addr()).is_ok(), "{}", client.addr());
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn handle_that_is_bound_to_the_peer_needs_no_link_to_be_known_as_its_own() {
+    const LEND: Rpc<(), Bound<RemoteRead>> = Rpc::new("lend_bound");
+    let server = server(builder());
+    let lent = Arc::new(server.expose_read(vec![5; 50_000]).unwrap());
+    server.register(LEND, async move |_, ()| Ok(Bound(lent.handle()))).unwrap();
+    let [first, second] = [(); 2].map(|()| Engine::new().unwrap());
+    let Bound(handle) = peer(&first, &server).call(LEND, &()).wait().unwrap();
+    let pulled = peer(&second, &server).pull(&handle, vec![0; 50_000]).wait().unwrap();
+    assert_eq!(pulled, vec![5; 50_000]);
+}

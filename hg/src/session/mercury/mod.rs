@@ -39,12 +39,16 @@ const TURN: usize = 256;
 #[derive(Default)]
 pub(crate) struct Session {
     is_ready: bool,
+    /// Why the peer is not let in.
+    refusal: Option<Error>,
     sender: Sender,
     caller: Caller,
     callee: Callee,
     transfers: Transfers,
     /// Whether the peer's process is known to have ended.
     is_gone: bool,
+    /// Whether its messages wait for transfers that were given up.
+    is_holding: bool,
     /// Whether anything arrived since the last tick.
     heard: bool,
     /// Whether the link is to end if it stays idle.
@@ -79,25 +83,34 @@ impl Session {
         self.is_ready = true;
     }
 
+    /// Says that the connection is up only to answer what has come with `cause`, and then to end.
+    pub fn refuse(&mut self, cause: Error, max_frame: usize) {
+        (self.sender.outbox, self.refusal) = (Outbox::new(max_frame), Some(cause));
+    }
+
     pub fn is_ready(&self) -> bool {
         self.is_ready
     }
 
     /// Acts on a frame. Anyone can send one in the peer's name, so a bad one does not end the link.
     pub fn handle_frame(&mut self, mut message: &[u8], cx: &mut Context) {
-        let Self { sender, caller, callee, transfers, .. } = self;
+        let Self { sender, caller, callee, transfers, refusal, .. } = self;
         let Ok(Label { kind, tag }) = take(&mut message) else { return };
         let tag = tag.get();
         match kind.get() {
-            Label::NAME => return sender.name = message.to_vec(),
+            Label::NAME => return (sender.name, caller.lane) = (message.to_vec(), tag),
             Label::GONE => return self.is_gone = true,
             Label::EXPECTED if message.len() == 1 && callee.on_acknowledged(tag, cx) => {}
             Label::EXPECTED => caller.on_answer((tag, message), transfers, sender, cx),
             _ => {
                 let usual = caller.layout.map_or(cx.mercury_checksums, |layout| layout.long);
-                let Some((request, body)) = Request::read(message, usual) else {
+                let read = Request::read(message, usual, |id| cx.names.is_margos(id));
+                let Some((request, body)) = read else {
                     return log!(debug, "dropped a request whose header is not Mercury's");
                 };
+                if let Some(cause) = refusal {
+                    return callee.refuse(tag, &request, cause, sender);
+                }
                 caller.layout.get_or_insert(layout_for_calls(&request));
                 callee.on_request((tag, request, body), sender, cx);
                 callee.admit(transfers, sender, cx);
@@ -138,8 +151,19 @@ impl Session {
         wire: &mut impl Wire,
         cx: &mut Context,
     ) -> bool {
+        self.hold_for_transfers();
         self.callee.reply(call, payload, &mut self.sender, wire, cx);
         self.sender.outbox.is_clear() && !self.callee.has_waiting() && !self.callee.awaits_peer()
+    }
+
+    /// A peer reuses its memory once it has its answer, so that must not overtake a transfer.
+    fn hold_for_transfers(&mut self) {
+        let was_holding = std::mem::replace(&mut self.is_holding, self.transfers.is_overdue());
+        if self.is_holding {
+            self.sender.outbox.hold();
+        } else if was_holding {
+            self.sender.outbox.on_writable();
+        }
     }
 
     pub fn fail(&mut self, call: (u16, u64), error: &Error) {
@@ -152,8 +176,9 @@ impl Session {
 
     /// Takes a turn of sending.
     pub fn send(&mut self, wire: &mut impl Wire, cx: &mut Context) -> Result<Turn> {
+        self.hold_for_transfers();
         let Self { sender, caller, callee, transfers, is_ready: true, .. } = self else {
-            return Ok(Turn::default());
+            return self.refusal.clone().map_or(Ok(Turn::default()), Err);
         };
         sender.outbox.pump(wire);
         callee.admit(transfers, sender, cx);
@@ -252,6 +277,8 @@ impl Session {
     pub fn say_goodbye(&mut self, cause: &Error, wire: &mut impl Wire) {
         if !self.is_gone {
             self.callee.say_goodbye(cause, &mut self.sender);
+            // Closing cancels the transfers that have yet to begin, and the others are ahead of this.
+            self.sender.outbox.on_writable();
             self.sender.outbox.pump(wire);
         }
     }
