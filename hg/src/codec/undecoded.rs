@@ -60,9 +60,16 @@ impl Undecoded {
         self.encoding == Encoding::Named
     }
 
+    /// How many of its bytes have not been read. It bounds the length that a list can truly have.
+    #[inline]
+    pub fn unread(&self) -> usize {
+        self.bytes.len() - self.used
+    }
+
     /// An error unless all of it has been read.
+    #[inline]
     pub fn finish(&self) -> Result<()> {
-        match self.bytes.len() - self.used {
+        match self.unread() {
             0 => Ok(()),
             left => Err(left_over(left)),
         }
@@ -103,7 +110,7 @@ impl fmt::Debug for Undecoded {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Undecoded")
             .field("encoding", &self.encoding)
-            .field("unread", &(self.bytes.len() - self.used))
+            .field("unread", &self.unread())
             .finish_non_exhaustive()
     }
 }

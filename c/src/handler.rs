@@ -1,0 +1,221 @@
+//! Registering the program's handlers, and running them.
+
+use std::ffi::c_void;
+use std::future::ready;
+
+use petasos::{Error, ErrorKind, Result, Undecoded};
+use serde::ser::{Error as _, Serialize, Serializer};
+
+use crate::boundary::{enter, need};
+use crate::call::Call;
+use crate::engine::Engine;
+use crate::reader::Reader;
+use crate::responder::Responder;
+use crate::rpc::Rpc;
+use crate::status::{Moment, PETASOS_OK, PETASOS_OWN_ERROR, Status};
+use crate::writer::Writer;
+
+/// Reads `args`, writes `reply`, and returns PETASOS_OK. Those two and `call` are lent until it returns.
+///
+/// Any other status fails the call, with the text of this thread's last error if the handler has had
+/// one with that status: see petasos_fail. A failed read or write fails the call too. A handler must
+/// return: no C++ exception, longjmp or pthread_exit may leave it.
+pub type Handler = Option<
+    unsafe extern "C" fn(
+        call: *const Call,
+        args: *mut Reader,
+        reply: *mut Writer,
+        data: *mut c_void,
+    ) -> Status,
+>;
+
+/// Gives `responder` to petasos_responder_send, now or later and on any thread. `call` and `args` are
+/// lent until then.
+pub type DeferredHandler = Option<
+    unsafe extern "C" fn(
+        call: *const Call,
+        args: *mut Reader,
+        responder: *mut Responder,
+        data: *mut c_void,
+    ),
+>;
+
+/// Why a call gets no reply.
+pub(crate) enum Refusal {
+    Error(Error),
+    Own(Box<Writer>),
+    /// The caller expects its RPC's own type, and would misread this.
+    Unfit(Error),
+}
+
+impl Refusal {
+    #[cold]
+    fn new(error: Error, own_errors: bool) -> Self {
+        if own_errors { Self::Unfit(error) } else { Self::Error(error) }
+    }
+}
+
+impl Serialize for Refusal {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Error(error) => error.serialize(serializer),
+            Self::Own(value) => value.serialize(serializer),
+            Self::Unfit(error) => Err(S::Error::custom(format_args!(
+                "the handler's error is not of its RPC's own type: {error}"
+            ))),
+        }
+    }
+}
+
+/// One call, from its arguments to its answer.
+pub(crate) struct Serving {
+    pub call: Call,
+    pub args: Reader,
+    began: Moment,
+    own_errors: bool,
+}
+
+impl Serving {
+    #[inline]
+    fn begin(call: petasos::Call, args: Undecoded, own_errors: bool) -> Result<Self, Refusal> {
+        if args.is_named() {
+            let text = "the handler is written in C, which reads no named fields; call it with \
+                        positional arguments";
+            return Err(Refusal::new(Error::new(ErrorKind::Unsupported, text), own_errors));
+        }
+        Ok(Self {
+            call: Call::new(call),
+            args: Reader::lent(args),
+            began: Moment::now(),
+            own_errors,
+        })
+    }
+
+    /// The answer of a handler that ended with `status`.
+    #[inline]
+    pub fn answer(&self, status: Status, reply: Writer) -> Result<Writer, Refusal> {
+        if status == PETASOS_OK && self.args.check().is_ok() && reply.check().is_ok() {
+            return Ok(reply);
+        }
+        Err(self.refusal(status, reply))
+    }
+
+    #[cold]
+    fn refusal(&self, status: Status, reply: Writer) -> Refusal {
+        let error = match (status, self.args.check(), reply.check()) {
+            (PETASOS_OWN_ERROR, _, Ok(())) if self.own_errors => return Refusal::Own(reply.into()),
+            (PETASOS_OK, Err(flaw), _) => flaw.context("the handler cannot read its arguments"),
+            (PETASOS_OK | PETASOS_OWN_ERROR, _, Err(flaw)) => {
+                flaw.context("the handler cannot write its reply")
+            }
+            _ => self.began.error_for(status),
+        };
+        Refusal::new(error, self.own_errors)
+    }
+}
+
+/// A function of the program's, with what it is called with.
+#[derive(Clone, Copy)]
+struct Registered<F> {
+    function: F,
+    data: *mut c_void,
+    own_errors: bool,
+}
+
+// SAFETY: the header says on which threads a handler runs, and only the handler looks at `data`.
+unsafe impl<F: Send> Send for Registered<F> {}
+// SAFETY: as above.
+unsafe impl<F: Sync> Sync for Registered<F> {}
+
+impl<F> Registered<F> {
+    fn new(rpc: &Rpc, function: Option<F>, data: *mut c_void) -> Result<Self> {
+        Ok(Self { function: need(function, "handler")?, data, own_errors: rpc.own_errors })
+    }
+}
+
+impl
+    Registered<unsafe extern "C" fn(*const Call, *mut Reader, *mut Writer, *mut c_void) -> Status>
+{
+    #[inline]
+    fn run(&self, call: petasos::Call, args: Undecoded) -> Result<Writer, Refusal> {
+        let (mut serving, mut reply) =
+            (Serving::begin(call, args, self.own_errors)?, Writer::lent());
+        // SAFETY: the program registered this function to be called so.
+        let status =
+            unsafe { (self.function)(&serving.call, &mut serving.args, &mut reply, self.data) };
+        serving.answer(status, reply)
+    }
+}
+
+impl Registered<unsafe extern "C" fn(*const Call, *mut Reader, *mut Responder, *mut c_void)> {
+    fn defer(&self, call: petasos::Call, args: Undecoded, to: petasos::Responder<Writer, Refusal>) {
+        let it = match Serving::begin(call, args, self.own_errors) {
+            Ok(serving) => Box::into_raw(Box::new(Responder { serving, to })),
+            Err(refusal) => return to.send(Err(refusal)),
+        };
+        // SAFETY: the program registered this function to be called so. It owns the responder from here.
+        unsafe {
+            let (call, args) = (&raw const (*it).serving.call, &raw mut (*it).serving.args);
+            (self.function)(call, args, it, self.data);
+        }
+    }
+}
+
+/// Serves `rpc` with a handler that runs in the progress loop, and so must not block or compute for
+/// long. That is on whichever thread drives the engine: one at a time for each of its cores.
+///
+/// `data` is passed to the handler, and is in use until the engine has been freed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn petasos_engine_register(
+    engine: Option<&Engine>,
+    rpc: Option<&Rpc>,
+    handler: Handler,
+    data: *mut c_void,
+) -> Status {
+    enter(|| {
+        let (engine, rpc) = (need(engine, "engine")?, need(rpc, "rpc")?);
+        let handler = Registered::new(rpc, handler, data)?;
+        Ok(engine.handle.register(rpc.served, move |call, args| ready(handler.run(call, args)))?)
+    })
+}
+
+/// The same with a handler that may block, as for a pull. It runs on the engine's worker threads,
+/// several calls at once.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn petasos_engine_register_blocking(
+    engine: Option<&Engine>,
+    rpc: Option<&Rpc>,
+    handler: Handler,
+    data: *mut c_void,
+) -> Status {
+    enter(|| {
+        let (engine, rpc) = (need(engine, "engine")?, need(rpc, "rpc")?);
+        let (handler, gate) = (Registered::new(rpc, handler, data)?, engine.gate.clone());
+        Ok(engine.handle.register_blocking(rpc.served, move |call, args| {
+            let answer = gate.pass(|| handler.run(call, args));
+            answer.unwrap_or_else(|error| Err(Refusal::new(error, handler.own_errors)))
+        })?)
+    })
+}
+
+/// The same with a handler that replies later. It runs in the progress loop, and must not block.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn petasos_engine_register_deferred(
+    engine: Option<&Engine>,
+    rpc: Option<&Rpc>,
+    handler: DeferredHandler,
+    data: *mut c_void,
+) -> Status {
+    enter(|| {
+        let (engine, rpc) = (need(engine, "engine")?, need(rpc, "rpc")?);
+        let handler = Registered::new(rpc, handler, data)?;
+        let defer = move |call, args, responder| handler.defer(call, args, responder);
+        Ok(engine.handle.register_deferred(rpc.served, defer)?)
+    })
+}
+
+/// Stops serving `rpc`. Calls that the engine has already taken up still run.
+#[unsafe(no_mangle)]
+pub extern "C" fn petasos_engine_unregister(engine: Option<&Engine>, rpc: Option<&Rpc>) -> Status {
+    enter(|| Ok(need(engine, "engine")?.handle.unregister(need(rpc, "rpc")?.served)?))
+}
