@@ -18,7 +18,7 @@ use crate::status::{Failed, PETASOS_OK, Status};
 pub const PETASOS_DEFAULT_TIMEOUT: i64 = -1;
 
 /// Runs the body of a function, and turns its error or its panic into a status.
-#[inline]
+#[inline(always)]
 pub(crate) fn enter(body: impl FnOnce() -> Result<(), Failed>) -> Status {
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => PETASOS_OK,
@@ -78,6 +78,12 @@ pub(crate) unsafe fn free_unless_lent<T>(object: *mut T, is_lent: fn(&T) -> bool
 #[cold]
 pub(crate) fn invalid(text: impl Display) -> Error {
     Error::new(ErrorKind::InvalidInput, text)
+}
+
+/// Fails as a cursor has before.
+#[cold]
+pub(crate) fn again(flaw: &Error) -> Result<()> {
+    Err(flaw.clone())
 }
 
 #[inline]

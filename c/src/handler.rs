@@ -4,12 +4,12 @@ use std::ffi::c_void;
 use std::future::ready;
 
 use petasos::{Error, ErrorKind, Result, Undecoded};
-use serde::ser::{Error as _, Serialize, Serializer};
 
 use crate::boundary::{enter, need};
 use crate::call::Call;
 use crate::engine::Engine;
 use crate::reader::Reader;
+use crate::reply::{Refusal, Reply};
 use crate::responder::Responder;
 use crate::rpc::Rpc;
 use crate::status::{Moment, PETASOS_OK, PETASOS_OWN_ERROR, Status};
@@ -40,33 +40,6 @@ pub type DeferredHandler = Option<
     ),
 >;
 
-/// Why a call gets no reply.
-pub(crate) enum Refusal {
-    Error(Error),
-    Own(Box<Writer>),
-    /// The caller expects its RPC's own type, and would misread this.
-    Unfit(Error),
-}
-
-impl Refusal {
-    #[cold]
-    fn new(error: Error, own_errors: bool) -> Self {
-        if own_errors { Self::Unfit(error) } else { Self::Error(error) }
-    }
-}
-
-impl Serialize for Refusal {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match self {
-            Self::Error(error) => error.serialize(serializer),
-            Self::Own(value) => value.serialize(serializer),
-            Self::Unfit(error) => Err(S::Error::custom(format_args!(
-                "the handler's error is not of its RPC's own type: {error}"
-            ))),
-        }
-    }
-}
-
 /// One call, from its arguments to its answer.
 pub(crate) struct Serving {
     pub call: Call,
@@ -76,24 +49,14 @@ pub(crate) struct Serving {
 }
 
 impl Serving {
-    #[inline]
-    fn begin(call: petasos::Call, args: Undecoded, own_errors: bool) -> Result<Self, Refusal> {
-        if args.is_named() {
-            let text = "the handler is written in C, which reads no named fields; call it with \
-                        positional arguments";
-            return Err(Refusal::new(Error::new(ErrorKind::Unsupported, text), own_errors));
-        }
-        Ok(Self {
-            call: Call::new(call),
-            args: Reader::lent(args),
-            began: Moment::now(),
-            own_errors,
-        })
+    #[inline(always)]
+    fn new(call: petasos::Call, args: Undecoded, own_errors: bool) -> Self {
+        Self { call: Call::new(call), args: Reader::lent(args), began: Moment::now(), own_errors }
     }
 
     /// The answer of a handler that ended with `status`.
-    #[inline]
-    pub fn answer(&self, status: Status, reply: Writer) -> Result<Writer, Refusal> {
+    #[inline(always)]
+    pub fn answer(&self, status: Status, reply: Reply) -> Result<Reply, Refusal> {
         if status == PETASOS_OK && self.args.check().is_ok() && reply.check().is_ok() {
             return Ok(reply);
         }
@@ -101,9 +64,9 @@ impl Serving {
     }
 
     #[cold]
-    fn refusal(&self, status: Status, reply: Writer) -> Refusal {
+    fn refusal(&self, status: Status, reply: Reply) -> Refusal {
         let error = match (status, self.args.check(), reply.check()) {
-            (PETASOS_OWN_ERROR, _, Ok(())) if self.own_errors => return Refusal::Own(reply.into()),
+            (PETASOS_OWN_ERROR, _, Ok(())) if self.own_errors => return Refusal::Own(reply),
             (PETASOS_OK, Err(flaw), _) => flaw.context("the handler cannot read its arguments"),
             (PETASOS_OK | PETASOS_OWN_ERROR, _, Err(flaw)) => {
                 flaw.context("the handler cannot write its reply")
@@ -131,28 +94,39 @@ impl<F> Registered<F> {
     fn new(rpc: &Rpc, function: Option<F>, data: *mut c_void) -> Result<Self> {
         Ok(Self { function: need(function, "handler")?, data, own_errors: rpc.own_errors })
     }
+
+    #[cold]
+    fn refuse_names(&self) -> Refusal {
+        let text = "the handler is written in C, which reads no named fields; call it with \
+                    positional arguments";
+        Refusal::new(Error::new(ErrorKind::Unsupported, text), self.own_errors)
+    }
 }
 
 impl
     Registered<unsafe extern "C" fn(*const Call, *mut Reader, *mut Writer, *mut c_void) -> Status>
 {
-    #[inline]
-    fn run(&self, call: petasos::Call, args: Undecoded) -> Result<Writer, Refusal> {
-        let (mut serving, mut reply) =
-            (Serving::begin(call, args, self.own_errors)?, Writer::lent());
+    #[inline(always)]
+    fn run(&self, call: petasos::Call, args: Undecoded) -> Result<Reply, Refusal> {
+        if args.is_named() {
+            return Err(self.refuse_names());
+        }
+        let mut reply = Reply::new();
+        let mut serving = Serving::new(call, args, self.own_errors);
         // SAFETY: the program registered this function to be called so.
         let status =
-            unsafe { (self.function)(&serving.call, &mut serving.args, &mut reply, self.data) };
+            unsafe { (self.function)(&serving.call, &mut serving.args, &mut *reply, self.data) };
         serving.answer(status, reply)
     }
 }
 
 impl Registered<unsafe extern "C" fn(*const Call, *mut Reader, *mut Responder, *mut c_void)> {
-    fn defer(&self, call: petasos::Call, args: Undecoded, to: petasos::Responder<Writer, Refusal>) {
-        let it = match Serving::begin(call, args, self.own_errors) {
-            Ok(serving) => Box::into_raw(Box::new(Responder { serving, to })),
-            Err(refusal) => return to.send(Err(refusal)),
-        };
+    fn defer(&self, call: petasos::Call, args: Undecoded, to: petasos::Responder<Reply, Refusal>) {
+        if args.is_named() {
+            return to.send(Err(self.refuse_names()));
+        }
+        let serving = Serving::new(call, args, self.own_errors);
+        let it = Box::into_raw(Box::new(Responder { serving, to }));
         // SAFETY: the program registered this function to be called so. It owns the responder from here.
         unsafe {
             let (call, args) = (&raw const (*it).serving.call, &raw mut (*it).serving.args);

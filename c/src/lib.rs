@@ -32,5 +32,8 @@ mod transfer;
 
 mod boundary;
 mod loan;
+mod reply;
+mod seeds;
+mod spare;
 #[cfg(test)]
 mod tests;

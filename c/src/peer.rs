@@ -2,10 +2,13 @@
 
 use std::ffi::c_char;
 use std::mem::MaybeUninit;
+use std::ptr::null_mut;
 
 use petasos::{CallError, EngineHandle, Operation, Result, Undecoded};
 
-use crate::boundary::{enter, file_name, free_unless_lent, limited, make, need, text};
+use crate::boundary::{
+    duration, enter, file_name, free_unless_lent, limited, make, need, text, yield_to,
+};
 use crate::engine::Engine;
 use crate::pending::{Pending, deliver};
 use crate::reader::Reader;
@@ -44,7 +47,6 @@ impl Peer {
         Self::Own(Box::new(peer), self.engine().clone())
     }
 
-    #[inline]
     fn operation<T, E>(
         &self,
         make: impl FnOnce(&petasos::Peer) -> Operation<T, E>,
@@ -55,34 +57,40 @@ impl Peer {
         }
     }
 
-    #[inline]
-    fn call(
+    /// Gives the call to `begin`. An operation is large, so the usual one is made where it is used.
+    #[inline(always)]
+    fn call<T>(
         &self,
         rpc: &Rpc,
-        args: Option<&Writer>,
+        args: &Writer,
         timeout_ms: i64,
-    ) -> Result<Operation<Undecoded, CallError<Undecoded>>> {
-        with_args(args, |args| limited(self.operation(|it| it.call(rpc.called, args)), timeout_ms))
+        begin: impl FnOnce(Operation<Undecoded, CallError<Undecoded>>) -> T,
+    ) -> T {
+        match (self, duration(timeout_ms)) {
+            (Self::Own(peer, _), None) => begin(peer.call(rpc.called, args)),
+            _ => begin(self.any_call(rpc, args, timeout_ms)),
+        }
     }
 
-    fn notify(&self, rpc: &Rpc, args: Option<&Writer>, timeout_ms: i64) -> Result<Operation<()>> {
-        with_args(args, |args| {
-            limited(self.operation(|it| it.notify(rpc.called, args)), timeout_ms)
-        })
+    #[inline(never)]
+    fn any_call(
+        &self,
+        rpc: &Rpc,
+        args: &Writer,
+        timeout_ms: i64,
+    ) -> Operation<Undecoded, CallError<Undecoded>> {
+        limited(self.operation(|it| it.call(rpc.called, args)), timeout_ms)
+    }
+
+    fn notify(&self, rpc: &Rpc, args: &Writer, timeout_ms: i64) -> Operation<()> {
+        limited(self.operation(|it| it.notify(rpc.called, args)), timeout_ms)
     }
 }
 
 #[inline]
-fn with_args<T>(args: Option<&Writer>, send: impl FnOnce(&Writer) -> T) -> Result<T> {
-    let none;
-    let args = match args {
-        Some(args) => args,
-        None => {
-            none = Writer::default();
-            &none
-        }
-    };
-    args.check().map(|()| send(args))
+fn sendable(args: Option<&Writer>) -> Result<&Writer> {
+    static NONE: Writer = Writer::new();
+    args.map_or(Ok(&NONE), |args| args.check().map(|()| args))
 }
 
 /// Makes the peer at `addr`. This may block to look up a name or to open a fabric.
@@ -163,9 +171,9 @@ pub extern "C" fn petasos_peer_call(
     mut reply: Option<&mut Reader>,
 ) -> Status {
     enter(|| {
-        reply.iter_mut().for_each(|reply| reply.load(None));
+        reply.iter_mut().for_each(|reply| reply.unload());
         let (peer, rpc) = (need(peer, "peer")?, need(rpc, "rpc")?);
-        deliver(peer.call(rpc, args, timeout_ms)?.wait(), rpc.own_errors, reply)
+        deliver(peer.call(rpc, sendable(args)?, timeout_ms, Operation::wait), rpc.own_errors, reply)
     })
 }
 
@@ -178,9 +186,10 @@ pub extern "C" fn petasos_peer_call_start(
     timeout_ms: i64,
     pending: Option<&mut MaybeUninit<*mut Pending>>,
 ) -> Status {
-    make(pending, || {
+    yield_to(pending, null_mut(), || {
         let (peer, rpc) = (need(peer, "peer")?, need(rpc, "rpc")?);
-        Ok(Pending::call(peer.call(rpc, args, timeout_ms)?.start(), rpc.own_errors))
+        let started = peer.call(rpc, sendable(args)?, timeout_ms, Operation::start);
+        Ok(Box::into_raw(Pending::call(started, rpc.own_errors)))
     })
 }
 
@@ -192,7 +201,9 @@ pub extern "C" fn petasos_peer_notify(
     args: Option<&Writer>,
     timeout_ms: i64,
 ) -> Status {
-    enter(|| Ok(need(peer, "peer")?.notify(need(rpc, "rpc")?, args, timeout_ms)?.wait()?))
+    enter(|| {
+        Ok(need(peer, "peer")?.notify(need(rpc, "rpc")?, sendable(args)?, timeout_ms).wait()?)
+    })
 }
 
 /// Starts such a call. It is sent even if `pending` is cancelled.
@@ -205,7 +216,7 @@ pub extern "C" fn petasos_peer_notify_start(
     pending: Option<&mut MaybeUninit<*mut Pending>>,
 ) -> Status {
     make(pending, || {
-        let operation = need(peer, "peer")?.notify(need(rpc, "rpc")?, args, timeout_ms)?;
+        let operation = need(peer, "peer")?.notify(need(rpc, "rpc")?, sendable(args)?, timeout_ms);
         Ok(Pending::one_way(operation.start()))
     })
 }

@@ -12,9 +12,12 @@ use crate::boundary::{array, duration, enter, free, invalid, need, yield_to};
 use crate::engine::Engine;
 use crate::loan::Claim;
 use crate::reader::Reader;
+use crate::spare::Spare;
 use crate::status::{Failed, Status};
 
-type Reply = Result<Undecoded, CallError<Undecoded>>;
+thread_local!(static SPARE: Spare<MaybeUninit<Pending>> = const { Spare::new() });
+
+type Ending = Result<Undecoded, CallError<Undecoded>>;
 
 /// A call or a transfer that has started. Give it to petasos_pending_wait or petasos_pending_cancel,
 /// either of which frees it.
@@ -27,7 +30,7 @@ enum Stage {
     Call(petasos::Pending<Undecoded, CallError<Undecoded>>),
     OneWay(petasos::Pending<()>),
     Transfer { pending: petasos::Pending<Foreign>, _claim: Claim },
-    Replied(Reply),
+    Replied(Ending),
     Ended(Result<()>),
 }
 
@@ -36,8 +39,21 @@ impl Pending {
     pub(crate) fn call(
         pending: petasos::Pending<Undecoded, CallError<Undecoded>>,
         own_errors: bool,
-    ) -> Self {
-        Self { stage: Stage::Call(pending), own_errors }
+    ) -> Box<Self> {
+        let room = Spare::take(&SPARE).unwrap_or_else(Box::new_uninit);
+        Box::write(room, Self { stage: Stage::Call(pending), own_errors })
+    }
+
+    /// Takes it out of its box, which this thread's next call gets.
+    #[inline]
+    fn unbox(self: Box<Self>) -> Self {
+        // SAFETY: the two types have one layout, and the value is read out once.
+        let (pending, room) = unsafe {
+            let room = Box::from_raw(Box::into_raw(self).cast::<MaybeUninit<Self>>());
+            (room.assume_init_read(), room)
+        };
+        Spare::put(&SPARE, room);
+        pending
     }
 
     pub(crate) fn one_way(pending: petasos::Pending<()>) -> Self {
@@ -73,14 +89,14 @@ impl Pending {
 }
 
 /// Gives the program what came of a call.
-#[inline]
+#[inline(always)]
 pub(crate) fn deliver(
-    reply: Reply,
+    reply: Ending,
     own_errors: bool,
     reader: Option<&mut Reader>,
 ) -> Result<(), Failed> {
     match (reply, reader) {
-        (Ok(message), Some(reader)) => Ok(reader.load(Some(message))),
+        (Ok(message), Some(reader)) => Ok(reader.load(message)),
         (Ok(_), None) => Ok(()),
         (Err(error), reader) => Err(deliver_error(error, own_errors, reader)),
     }
@@ -96,7 +112,7 @@ fn deliver_error(
         CallError::Failed(error) => error.into(),
         CallError::App(message) if own_errors => {
             if let Some(reader) = reader {
-                reader.load(Some(message));
+                reader.load(message);
             }
             Failed::own_error()
         }
@@ -146,8 +162,8 @@ pub extern "C" fn petasos_pending_wait(
     mut reply: Option<&mut Reader>,
 ) -> Status {
     enter(|| {
-        reply.iter_mut().for_each(|reply| reply.load(None));
-        let pending = need(pending, "pending")?;
+        reply.iter_mut().for_each(|reply| reply.unload());
+        let pending = need(pending, "pending")?.unbox();
         let result = match pending.stage {
             Stage::Call(it) => it.wait(),
             Stage::Replied(result) => result,

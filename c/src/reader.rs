@@ -1,16 +1,16 @@
 //! The cursor that reads arguments and replies.
 
 use std::ffi::{CString, c_char, c_void};
-use std::fmt;
 use std::mem::MaybeUninit;
 use std::ptr::null;
 use std::sync::Arc;
 
 use petasos::{Error, ErrorKind, Result, Undecoded};
-use serde::de::{self, DeserializeOwned, DeserializeSeed, Deserializer, Visitor};
+use serde::de::DeserializeOwned;
 
-use crate::boundary::{enter, free_unless_lent, invalid, make, need, room};
+use crate::boundary::{again, enter, free_unless_lent, invalid, make, need, room};
 use crate::handle::{Access, Handle};
+use crate::seeds::{Located, Place, Presence};
 use crate::status::{Failed, PETASOS_OK, Status};
 
 /// Arguments or a reply, to be read in the order in which they were written. The strings, bytes and
@@ -41,17 +41,23 @@ impl Reader {
     }
 
     #[inline]
-    pub(crate) fn load(&mut self, message: Option<Undecoded>) {
-        (self.message, self.rare) = (message, None);
+    pub(crate) fn load(&mut self, message: Undecoded) {
+        self.message = Some(message);
+    }
+
+    #[inline]
+    pub(crate) fn unload(&mut self) {
+        self.message = None;
+        if self.rare.is_some() {
+            std::hint::cold_path();
+            self.rare = None;
+        }
     }
 
     /// The error of the first read that failed.
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
-        match self.rare.as_ref().and_then(|it| it.flaw.as_ref()) {
-            Some(flaw) => Err(flaw.clone()),
-            None => Ok(()),
-        }
+        self.rare.as_ref().and_then(|it| it.flaw.as_ref()).map_or(Ok(()), again)
     }
 
     #[inline]
@@ -107,41 +113,6 @@ impl Reader {
     fn read_handle(&mut self, access: Access) -> Result<*const Handle> {
         let handle = Arc::new(Handle::read(self.message()?, access)?);
         Ok(Arc::as_ptr(self.rare().handles.push_mut(handle)))
-    }
-}
-
-/// Finds bytes, with no copy where the encoding lends them.
-struct Located;
-
-enum Place {
-    /// Reading leaves a message's bytes where they are, and a reader does not move.
-    InMessage(*const [u8]),
-    Copied(Vec<u8>),
-}
-
-impl<'de> DeserializeSeed<'de> for Located {
-    type Value = Place;
-
-    #[inline]
-    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Place, D::Error> {
-        deserializer.deserialize_bytes(self)
-    }
-}
-
-impl<'de> Visitor<'de> for Located {
-    type Value = Place;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("bytes")
-    }
-
-    #[inline]
-    fn visit_borrowed_bytes<E: de::Error>(self, bytes: &'de [u8]) -> Result<Place, E> {
-        Ok(Place::InMessage(bytes))
-    }
-
-    fn visit_bytes<E: de::Error>(self, bytes: &[u8]) -> Result<Place, E> {
-        Ok(Place::Copied(bytes.to_vec()))
     }
 }
 
@@ -347,7 +318,7 @@ pub extern "C" fn petasos_read_option(
     reader: Option<&mut Reader>,
     is_some: Option<&mut MaybeUninit<bool>>,
 ) -> Status {
-    read_plain(reader, is_some)
+    read_to(reader, is_some, false, |it| it.message()?.read_with(Presence))
 }
 
 /// Reads which variant an enum has.

@@ -1,7 +1,8 @@
 //! Replying later.
 
 use crate::boundary::{enter, need};
-use crate::handler::{Refusal, Serving};
+use crate::handler::Serving;
+use crate::reply::{Refusal, Reply};
 use crate::status::Status;
 use crate::writer::Writer;
 
@@ -9,7 +10,7 @@ use crate::writer::Writer;
 /// its caller has gone.
 pub struct Responder {
     pub(crate) serving: Serving,
-    pub(crate) to: petasos::Responder<Writer, Refusal>,
+    pub(crate) to: petasos::Responder<Reply, Refusal>,
 }
 
 /// Answers as a petasos_handler does that has written `reply` and returns `status`, and frees the
@@ -23,6 +24,8 @@ pub extern "C" fn petasos_responder_send(
 ) -> Status {
     enter(|| {
         let Responder { serving, to } = *need(responder, "responder")?;
-        Ok(to.send(serving.answer(status, reply.cloned().unwrap_or_default())))
+        let mut copy = Reply::new();
+        reply.inspect(|reply| copy.copy_from(reply));
+        Ok(to.send(serving.answer(status, copy)))
     })
 }

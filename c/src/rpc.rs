@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use petasos::Undecoded;
 
 use crate::boundary::{enter, free, make, need, text};
-use crate::handler::Refusal;
+use crate::reply::{Refusal, Reply};
 use crate::status::Status;
 use crate::writer::Writer;
 
@@ -14,7 +14,7 @@ use crate::writer::Writer;
 #[derive(Clone, Copy)]
 pub struct Rpc {
     pub(crate) called: petasos::Rpc<Writer, Undecoded, Undecoded>,
-    pub(crate) served: petasos::Rpc<Undecoded, Writer, Refusal>,
+    pub(crate) served: petasos::Rpc<Undecoded, Reply, Refusal>,
     pub(crate) own_errors: bool,
 }
 

@@ -5,9 +5,8 @@ use std::mem::MaybeUninit;
 
 use petasos::{Error, ErrorKind, Result};
 use serde::ser::{Error as _, Serialize, SerializeTuple, Serializer};
-use smallvec::{Array, SmallVec};
 
-use crate::boundary::{array, enter, free_unless_lent, invalid, make, need, text};
+use crate::boundary::{again, array, enter, free_unless_lent, invalid, make, need, text};
 use crate::handle::Handle;
 use crate::status::{Moment, PETASOS_OK, Status};
 
@@ -15,18 +14,17 @@ use crate::status::{Moment, PETASOS_OK, Status};
 ///
 /// Once a write has failed, so does every later one, and any call or reply that takes the writer.
 /// So it is enough to check that.
-#[derive(Clone, Default)]
 pub struct Writer {
     /// They keep their types until they are sent. Only then is the peer's encoding known, and only then
     /// can a handle bring its data or its grant.
-    values: SmallVec<[Value; 3]>,
+    values: Vec<Value>,
     /// The contents of those that have a length, end to end.
-    bytes: SmallVec<[u8; 16]>,
+    bytes: Vec<u8>,
     rare: Option<Box<Rare>>,
     is_lent: bool,
 }
 
-/// What most messages lack. A reply is moved several times, so this keeps a writer small.
+/// What most messages lack.
 #[derive(Clone, Default)]
 struct Rare {
     handles: Vec<Handle>,
@@ -47,6 +45,8 @@ enum Value {
     I64(i64),
     F32(f32),
     F64(f64),
+    /// Whether it is `Some`.
+    Option(bool),
     /// These three have a length.
     Text(usize),
     Bytes(usize),
@@ -56,19 +56,50 @@ enum Value {
     Error(usize),
 }
 
+static NOTHING_RARE: Rare = Rare { handles: Vec::new(), errors: Vec::new(), flaw: None };
+
+impl Value {
+    /// In Mercury's layout an `Option` is a pointer, with no tag. So it is encoded together with these.
+    fn may_be_null(&self) -> bool {
+        matches!(self, Self::Text(_) | Self::Bytes(_) | Self::Handle(_))
+    }
+}
+
 impl Writer {
-    #[inline]
+    pub(crate) const fn new() -> Self {
+        Self { values: Vec::new(), bytes: Vec::new(), rare: None, is_lent: false }
+    }
+
     pub(crate) fn lent() -> Self {
-        Self { is_lent: true, ..Self::default() }
+        Self { is_lent: true, ..Self::new() }
+    }
+
+    #[inline]
+    pub(crate) fn clear(&mut self) {
+        self.values.clear();
+        self.bytes.clear();
+        if self.rare.is_some() {
+            std::hint::cold_path();
+            self.rare = None;
+        }
+    }
+
+    pub(crate) fn copy_from(&mut self, other: &Self) {
+        self.values.clone_from(&other.values);
+        self.bytes.clone_from(&other.bytes);
+        self.rare.clone_from(&other.rare);
+    }
+
+    /// The bytes of room that it keeps.
+    #[inline]
+    pub(crate) fn room(&self) -> usize {
+        self.values.capacity() * size_of::<Value>() + self.bytes.capacity()
     }
 
     /// The error of the first write that failed.
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
-        match self.rare.as_ref().and_then(|it| it.flaw.as_ref()) {
-            Some(flaw) => Err(flaw.clone()),
-            None => Ok(()),
-        }
+        self.rare.as_ref().and_then(|it| it.flaw.as_ref()).map_or(Ok(()), again)
     }
 
     #[inline]
@@ -103,13 +134,9 @@ impl Writer {
 }
 
 #[inline]
-fn reserve<A: Array>(list: &mut SmallVec<A>, more: usize) -> Result<()> {
-    #[cold]
-    fn grow<A: Array>(list: &mut SmallVec<A>, more: usize) -> Result<()> {
-        let text = "cannot make the message longer; the process or the host is out of memory";
-        list.try_reserve(more).map_err(|_| Error::new(ErrorKind::Exhausted, text))
-    }
-    if list.capacity() - list.len() >= more { Ok(()) } else { grow(list, more) }
+fn reserve<T>(list: &mut Vec<T>, more: usize) -> Result<()> {
+    let text = "cannot make the message longer; the process or the host is out of memory";
+    list.try_reserve(more).map_err(|_| Error::new(ErrorKind::Exhausted, text))
 }
 
 impl Serialize for Writer {
@@ -118,8 +145,9 @@ impl Serialize for Writer {
         let (mut all, mut bytes) =
             (serializer.serialize_tuple(self.values.len())?, &self.bytes[..]);
         let mut take = |len| bytes.split_off(..len).unwrap_or_default();
-        let rare = self.rare.as_deref();
-        for value in &self.values {
+        let (rare, mut is_optional) = (self.rare.as_deref().unwrap_or(&NOTHING_RARE), false);
+        for (index, value) in self.values.iter().enumerate() {
+            let is_some = std::mem::take(&mut is_optional);
             match *value {
                 Value::Bool(it) => all.serialize_element(&it),
                 Value::U8(it) => all.serialize_element(&it),
@@ -132,21 +160,34 @@ impl Serialize for Writer {
                 Value::I64(it) => all.serialize_element(&it),
                 Value::F32(it) => all.serialize_element(&it),
                 Value::F64(it) => all.serialize_element(&it),
+                Value::Option(true)
+                    if self.values.get(index + 1).is_some_and(Value::may_be_null) =>
+                {
+                    is_optional = true;
+                    all.serialize_element(&())
+                }
+                Value::Option(it) => all.serialize_element(&it.then_some(())),
                 Value::Text(len) => {
-                    all.serialize_element(str::from_utf8(take(len)).map_err(S::Error::custom)?)
+                    let text = str::from_utf8(take(len)).map_err(S::Error::custom)?;
+                    add(&mut all, is_some, text)
                 }
-                Value::Bytes(len) => all.serialize_element(&Counted(take(len))),
+                Value::Bytes(len) => add(&mut all, is_some, &Counted(take(len))),
                 Value::Raw(len) => all.serialize_element(&Raw(take(len))),
-                Value::Handle(index) => {
-                    rare.map_or(Ok(()), |it| all.serialize_element(&it.handles[index]))
-                }
-                Value::Error(index) => {
-                    rare.map_or(Ok(()), |it| all.serialize_element(&it.errors[index]))
-                }
+                Value::Handle(index) => add(&mut all, is_some, &rare.handles[index]),
+                Value::Error(index) => all.serialize_element(&rare.errors[index]),
             }?;
         }
         all.end()
     }
+}
+
+#[inline]
+fn add<S: SerializeTuple>(
+    all: &mut S,
+    is_some: bool,
+    value: &(impl Serialize + ?Sized),
+) -> Result<(), S::Error> {
+    if is_some { all.serialize_element(&Some(value)) } else { all.serialize_element(value) }
 }
 
 struct Counted<'a>(&'a [u8]);
@@ -183,18 +224,13 @@ fn write(writer: Option<&mut Writer>, step: impl FnOnce(&mut Writer) -> Result<(
 /// Makes an empty writer.
 #[unsafe(no_mangle)]
 pub extern "C" fn petasos_writer_new(writer: Option<&mut MaybeUninit<*mut Writer>>) -> Status {
-    make(writer, || Ok(Writer::default()))
+    make(writer, || Ok(Writer::new()))
 }
 
 /// Empties a writer, and forgets its error. It keeps its room for the next message.
 #[unsafe(no_mangle)]
 pub extern "C" fn petasos_writer_clear(writer: Option<&mut Writer>) -> Status {
-    enter(|| {
-        let Writer { values, bytes, rare, .. } = need(writer, "writer")?;
-        values.clear();
-        bytes.clear();
-        Ok(*rare = None)
-    })
+    enter(|| Ok(need(writer, "writer")?.clear()))
 }
 
 /// Frees a writer.
@@ -311,7 +347,7 @@ pub extern "C" fn petasos_write_len(writer: Option<&mut Writer>, len: usize) -> 
 /// Begins an `Option`. If it is `Some`, its value is to follow.
 #[unsafe(no_mangle)]
 pub extern "C" fn petasos_write_option(writer: Option<&mut Writer>, is_some: bool) -> Status {
-    write(writer, |it| it.push(Value::Bool(is_some)))
+    write(writer, |it| it.push(Value::Option(is_some)))
 }
 
 /// Begins an enum, whose variants count from 0. That variant's fields are to follow.

@@ -56,6 +56,8 @@ static void write_sample(petasos_writer *to) {
     petasos_write_option(to, false);
     petasos_write_option(to, true);
     petasos_write_u8(to, 9);
+    petasos_write_option(to, true);
+    petasos_write_string(to, "some");
     write_refusal(to, 1);
     petasos_write_len(to, 1);
     petasos_write_string(to, "key");
@@ -94,6 +96,8 @@ static bool is_sample(petasos_reader *from) {
     EXPECT(option, bool, false);
     EXPECT(option, bool, true);
     EXPECT(u8, uint8_t, 9);
+    EXPECT(option, bool, true);
+    same &= !petasos_read_string(from, &text) && !strcmp(text, "some");
     same &= is_refusal(from, 1);
     EXPECT(len, size_t, 1);
     same &= !petasos_read_string(from, &text) && !strcmp(text, "key");

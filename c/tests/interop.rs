@@ -33,6 +33,7 @@ struct Sample {
     digest: [u8; 11],
     numbers: Vec<u16>,
     options: [Option<u8>; 2],
+    note: Option<String>,
     choice: Refusal,
     map: BTreeMap<String, i8>,
 }
@@ -54,6 +55,7 @@ fn sample() -> Sample {
         digest: *b"eleven byte",
         numbers: (0..100).collect(),
         options: [None, Some(9)],
+        note: Some("some".into()),
         choice: refusal(1),
         map: [("key".into(), -1)].into(),
     }
