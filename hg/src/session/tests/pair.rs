@@ -155,6 +155,7 @@ impl End {
                 Event::Failed(id, error, ran) => self.update(id, State::Failed(error.kind(), ran)),
                 Event::Dropped(error) => self.dropped.push(error.kind()),
                 Event::Cancelled(_, serial) => self.cancelled.push(serial),
+                Event::Arrived(..) => unreachable!("only Mercury's sessions say that"),
             }
         }
     }
@@ -187,8 +188,15 @@ impl End {
             }
             Some(Arrival::Greeting(greeting)) => {
                 let (link, conn) = (Table::<LinkId, ()>::default().insert(()), ConnId(0));
-                let path =
-                    Path { link, endpoint: 0, conn, direct: None, incarnation: 0, lists: false };
+                let path = Path {
+                    link,
+                    endpoint: 0,
+                    conn,
+                    direct: None,
+                    incarnation: 0,
+                    lists: false,
+                    mercury: false,
+                };
                 self.session.establish(&greeting, self.own, path);
             }
             None => {}
