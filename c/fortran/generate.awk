@@ -4,7 +4,7 @@ BEGIN {
         "size_t integer(c_size_t) ptrdiff_t integer(c_ptrdiff_t) " \
         "petasos_status integer(petasos_status) petasos_access integer(petasos_access) " \
         "petasos_handler type(c_funptr) petasos_deferred_handler type(c_funptr) " \
-        "petasos_prepare type(c_funptr)", pairs)
+        "petasos_prepare type(c_funptr) petasos_dialect integer(petasos_dialect)", pairs)
   for (i = 1; i in pairs; i += 2) types[pairs[i]] = pairs[i + 1]
   for (bits = 8; bits <= 64; bits *= 2)
     types["int" bits "_t"] = types["uint" bits "_t"] = "integer(c_int" bits "_t)"
@@ -18,6 +18,7 @@ BEGIN {
   print "  use, intrinsic :: iso_c_binding"
   print "  implicit none\n"
   print "  integer, parameter :: petasos_status = c_int32_t, petasos_access = c_int32_t"
+  print "  integer, parameter :: petasos_dialect = c_int32_t"
 }
 
 /^#define PETASOS_/ && NF == 3 {

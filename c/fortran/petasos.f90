@@ -8,6 +8,7 @@ module petasos
   implicit none
 
   integer, parameter :: petasos_status = c_int32_t, petasos_access = c_int32_t
+  integer, parameter :: petasos_dialect = c_int32_t
   integer(c_int32_t), parameter :: PETASOS_MAJOR = 0
   integer(c_int32_t), parameter :: PETASOS_MINOR = 1
   integer(c_int32_t), parameter :: PETASOS_PATCH = 0
@@ -42,6 +43,10 @@ module petasos
   integer(c_int32_t), parameter :: PETASOS_READ = 1
   integer(c_int32_t), parameter :: PETASOS_WRITE = 2
   integer(c_int32_t), parameter :: PETASOS_READ_WRITE = 3
+  integer(c_int32_t), parameter :: PETASOS_DIALECT_MARGO = 0
+  integer(c_int32_t), parameter :: PETASOS_DIALECT_THALLIUM = 1
+  integer(c_int32_t), parameter :: PETASOS_DIALECT_MERCURY = 2
+  integer(c_int32_t), parameter :: PETASOS_DIALECT_MERCURY_ID = 3
 
   interface
     function petasos_error_text() bind(c)
@@ -779,6 +784,27 @@ module petasos
       integer(c_int64_t), value :: timeout_ms
       type(c_ptr), intent(out) :: pending
       integer(petasos_status) :: petasos_peer_push_start
+    end function
+    function petasos_rpc_set_dialect(rpc, dialect, id) bind(c)
+      import
+      type(c_ptr), value :: rpc
+      integer(petasos_dialect), value :: dialect
+      integer(c_int64_t), value :: id
+      integer(petasos_status) :: petasos_rpc_set_dialect
+    end function
+    function petasos_mercury_from_text(spelling, buffer, size) bind(c)
+      import
+      character(kind=c_char), intent(in) :: spelling(*)
+      character(kind=c_char), intent(out) :: buffer(*)
+      integer(c_size_t), value :: size
+      integer(petasos_status) :: petasos_mercury_from_text
+    end function
+    function petasos_mercury_to_text(addr, buffer, size) bind(c)
+      import
+      character(kind=c_char), intent(in) :: addr(*)
+      character(kind=c_char), intent(out) :: buffer(*)
+      integer(c_size_t), value :: size
+      integer(petasos_status) :: petasos_mercury_to_text
     end function
   end interface
 

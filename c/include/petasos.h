@@ -159,6 +159,11 @@ typedef void (*petasos_deferred_handler)(const petasos_call *call,
                                          void *data);
 
 /**
+ * Which library the other side has registered an RPC with, at a "mercury+" address.
+ */
+typedef int32_t petasos_dialect;
+
+/**
  * Success.
  */
 #define PETASOS_OK 0
@@ -304,6 +309,26 @@ typedef void (*petasos_deferred_handler)(const petasos_call *call,
  * It may do both: Rust's `RemoteReadWrite`.
  */
 #define PETASOS_READ_WRITE 3
+
+/**
+ * MARGO_REGISTER, or MARGO_REGISTER_PROVIDER with the RPC's service. It is the default.
+ */
+#define PETASOS_DIALECT_MARGO 0
+
+/**
+ * Thallium's engine.define, whose strings are those of C++.
+ */
+#define PETASOS_DIALECT_THALLIUM 1
+
+/**
+ * HG_Register_name.
+ */
+#define PETASOS_DIALECT_MERCURY 2
+
+/**
+ * HG_Register, with a number as the id.
+ */
+#define PETASOS_DIALECT_MERCURY_ID 3
 
 #ifdef __cplusplus
 extern "C" {
@@ -713,7 +738,8 @@ petasos_status petasos_rpc_new(const char *name, petasos_rpc **rpc);
 petasos_status petasos_rpc_set_version(petasos_rpc *rpc, uint16_t version);
 
 /**
- * Sets which instance of its service it belongs to. Each has handlers of its own.
+ * Sets which instance of its service it belongs to. Each has handlers of its own. To Margo, this is
+ * the provider's id.
  */
 petasos_status petasos_rpc_set_service(petasos_rpc *rpc, uint16_t id);
 
@@ -1062,6 +1088,25 @@ petasos_status petasos_peer_push_start(const petasos_peer *peer,
                                        uint64_t len,
                                        int64_t timeout_ms,
                                        petasos_pending **pending);
+
+/**
+ * Sets an RPC's dialect. `id` is for PETASOS_DIALECT_MERCURY_ID, and must otherwise be 0.
+ */
+petasos_status petasos_rpc_set_dialect(petasos_rpc *rpc, petasos_dialect dialect, uint64_t id);
+
+/**
+ * Copies to `buffer` the address for Mercury's own spelling of an address or a protocol, such as
+ * "ofi+tcp". If `size` bytes are too few, it fails with PETASOS_TOO_LARGE.
+ */
+petasos_status petasos_mercury_from_text(const char *spelling, char *buffer, size_t size);
+
+/**
+ * Copies to `buffer` what Mercury looks up to reach `addr`, which must have a "mercury+" address among
+ * its own. If `size` bytes are too few, it fails with PETASOS_TOO_LARGE.
+ */
+petasos_status petasos_mercury_to_text(const char *addr,
+                                       char *buffer,
+                                       size_t size);
 
 #ifdef __cplusplus
 }  // extern "C"

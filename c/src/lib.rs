@@ -30,6 +30,8 @@ mod pool;
 mod handle;
 mod transfer;
 
+mod mercury;
+
 mod boundary;
 mod loan;
 mod reply;

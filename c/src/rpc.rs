@@ -46,7 +46,8 @@ pub extern "C" fn petasos_rpc_set_version(rpc: Option<&mut Rpc>, version: u16) -
     })
 }
 
-/// Sets which instance of its service it belongs to. Each has handlers of its own.
+/// Sets which instance of its service it belongs to. Each has handlers of its own. To Margo, this is
+/// the provider's id.
 #[unsafe(no_mangle)]
 pub extern "C" fn petasos_rpc_set_service(rpc: Option<&mut Rpc>, id: u16) -> Status {
     change(rpc, |it| Rpc { called: it.called.service(id), served: it.served.service(id), ..it })
