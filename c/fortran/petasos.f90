@@ -15,7 +15,7 @@ module petasos
   integer(c_size_t), parameter :: PETASOS_ADDR_SIZE = 2049
   integer(c_int64_t), parameter :: PETASOS_DEFAULT_TIMEOUT = -1
   integer(c_int32_t), parameter :: PETASOS_OK = 0
-  integer(c_int32_t), parameter :: PETASOS_OWN_ERROR = -1
+  integer(c_int32_t), parameter :: PETASOS_APP_ERROR = -1
   integer(c_int32_t), parameter :: PETASOS_OTHER = 1
   integer(c_int32_t), parameter :: PETASOS_INVALID_INPUT = 2
   integer(c_int32_t), parameter :: PETASOS_UNSUPPORTED = 3
@@ -483,10 +483,10 @@ module petasos
       type(c_ptr), value :: rpc
       integer(petasos_status) :: petasos_rpc_set_idempotent
     end function
-    function petasos_rpc_set_own_errors(rpc) bind(c)
+    function petasos_rpc_set_app_errors(rpc) bind(c)
       import
       type(c_ptr), value :: rpc
-      integer(petasos_status) :: petasos_rpc_set_own_errors
+      integer(petasos_status) :: petasos_rpc_set_app_errors
     end function
     function petasos_rpc_free(rpc) bind(c)
       import
@@ -571,11 +571,11 @@ module petasos
       type(c_ptr), intent(out) :: pending
       integer(petasos_status) :: petasos_peer_notify_start
     end function
-    function petasos_pending_test(pending, is_finished) bind(c)
+    function petasos_pending_is_finished(pending, is_finished) bind(c)
       import
       type(c_ptr), value :: pending
       logical(c_bool), intent(out) :: is_finished
-      integer(petasos_status) :: petasos_pending_test
+      integer(petasos_status) :: petasos_pending_is_finished
     end function
     function petasos_pending_wait(pending, reply) bind(c)
       import

@@ -169,9 +169,9 @@ typedef int32_t petasos_dialect;
 #define PETASOS_OK 0
 
 /**
- * The handler failed with an error of the RPC's own type; see petasos_rpc_set_own_errors.
+ * The handler failed with an error of the RPC's own type; see petasos_rpc_set_app_errors.
  */
-#define PETASOS_OWN_ERROR -1
+#define PETASOS_APP_ERROR -1
 
 /**
  * Anything else.
@@ -756,11 +756,11 @@ petasos_status petasos_rpc_set_idempotent(petasos_rpc *rpc);
 /**
  * Declares that its errors have a type of their own, as with the third parameter of Rust's `Rpc`.
  *
- * A handler then fails by writing such a value as its reply, and returning PETASOS_OWN_ERROR. The
+ * A handler then fails by writing such a value as its reply, and returning PETASOS_APP_ERROR. The
  * caller gets that status, and reads the value from the reply. Any other failure of the handler
  * reaches it as PETASOS_ENCODING, with the text.
  */
-petasos_status petasos_rpc_set_own_errors(petasos_rpc *rpc);
+petasos_status petasos_rpc_set_app_errors(petasos_rpc *rpc);
 
 /**
  * Frees it. Its handlers stay registered.
@@ -851,13 +851,13 @@ petasos_status petasos_peer_notify_start(const petasos_peer *peer,
  * Says whether it has ended, so that waiting would not block. This makes no progress: without a
  * background thread, call petasos_engine_progress between tests.
  */
-petasos_status petasos_pending_test(petasos_pending *pending, bool *is_finished);
+petasos_status petasos_pending_is_finished(petasos_pending *pending, bool *is_finished);
 
 /**
  * Blocks until it has ended, frees it whatever came of it, and returns its status. The reply of a
  * call goes to `reply`, which may be NULL.
  *
- * A handler that must not block may call this once petasos_pending_test has said that it has ended.
+ * A handler that must not block may call this once petasos_pending_is_finished has said that it has ended.
  */
 petasos_status petasos_pending_wait(petasos_pending *pending, petasos_reader *reply);
 

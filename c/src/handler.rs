@@ -12,7 +12,7 @@ use crate::reader::Reader;
 use crate::reply::{Refusal, Reply};
 use crate::responder::Responder;
 use crate::rpc::Rpc;
-use crate::status::{Moment, PETASOS_OK, PETASOS_OWN_ERROR, Status};
+use crate::status::{Moment, PETASOS_APP_ERROR, PETASOS_OK, Status};
 use crate::writer::Writer;
 
 /// Reads `args`, writes `reply`, and returns PETASOS_OK. Those two and `call` are lent until it returns.
@@ -45,13 +45,13 @@ pub(crate) struct Serving {
     pub call: Call,
     pub args: Reader,
     began: Moment,
-    own_errors: bool,
+    app_errors: bool,
 }
 
 impl Serving {
     #[inline(always)]
-    fn new(call: petasos::Call, args: Undecoded, own_errors: bool) -> Self {
-        Self { call: Call::new(call), args: Reader::lent(args), began: Moment::now(), own_errors }
+    fn new(call: petasos::Call, args: Undecoded, app_errors: bool) -> Self {
+        Self { call: Call::new(call), args: Reader::lent(args), began: Moment::now(), app_errors }
     }
 
     /// The answer of a handler that ended with `status`.
@@ -66,14 +66,14 @@ impl Serving {
     #[cold]
     fn refusal(&self, status: Status, reply: Reply) -> Refusal {
         let error = match (status, self.args.check(), reply.check()) {
-            (PETASOS_OWN_ERROR, _, Ok(())) if self.own_errors => return Refusal::Own(reply),
+            (PETASOS_APP_ERROR, _, Ok(())) if self.app_errors => return Refusal::Own(reply),
             (PETASOS_OK, Err(flaw), _) => flaw.context("the handler cannot read its arguments"),
-            (PETASOS_OK | PETASOS_OWN_ERROR, _, Err(flaw)) => {
+            (PETASOS_OK | PETASOS_APP_ERROR, _, Err(flaw)) => {
                 flaw.context("the handler cannot write its reply")
             }
             _ => self.began.error_for(status),
         };
-        Refusal::new(error, self.own_errors)
+        Refusal::new(error, self.app_errors)
     }
 }
 
@@ -82,7 +82,7 @@ impl Serving {
 struct Registered<F> {
     function: F,
     data: *mut c_void,
-    own_errors: bool,
+    app_errors: bool,
 }
 
 // SAFETY: the header says on which threads a handler runs, and only the handler looks at `data`.
@@ -92,14 +92,14 @@ unsafe impl<F: Sync> Sync for Registered<F> {}
 
 impl<F> Registered<F> {
     fn new(rpc: &Rpc, function: Option<F>, data: *mut c_void) -> Result<Self> {
-        Ok(Self { function: need(function, "handler")?, data, own_errors: rpc.own_errors })
+        Ok(Self { function: need(function, "handler")?, data, app_errors: rpc.app_errors })
     }
 
     #[cold]
     fn refuse_names(&self) -> Refusal {
         let text = "the handler is written in C, which reads no named fields; call it with \
                     positional arguments";
-        Refusal::new(Error::new(ErrorKind::Unsupported, text), self.own_errors)
+        Refusal::new(Error::new(ErrorKind::Unsupported, text), self.app_errors)
     }
 }
 
@@ -112,7 +112,7 @@ impl
             return Err(self.refuse_names());
         }
         let mut reply = Reply::new();
-        let mut serving = Serving::new(call, args, self.own_errors);
+        let mut serving = Serving::new(call, args, self.app_errors);
         // SAFETY: the program registered this function to be called so.
         let status =
             unsafe { (self.function)(&serving.call, &mut serving.args, &mut *reply, self.data) };
@@ -125,7 +125,7 @@ impl Registered<unsafe extern "C" fn(*const Call, *mut Reader, *mut Responder, *
         if args.is_named() {
             return to.send(Err(self.refuse_names()));
         }
-        let serving = Serving::new(call, args, self.own_errors);
+        let serving = Serving::new(call, args, self.app_errors);
         let it = Box::into_raw(Box::new(Responder { serving, to }));
         // SAFETY: the program registered this function to be called so. It owns the responder from here.
         unsafe {
@@ -167,7 +167,7 @@ pub unsafe extern "C" fn petasos_engine_register_blocking(
         let (handler, gate) = (Registered::new(rpc, handler, data)?, engine.gate.clone());
         Ok(engine.handle.register_blocking(rpc.served, move |call, args| {
             let answer = gate.pass(|| handler.run(call, args));
-            answer.unwrap_or_else(|error| Err(Refusal::new(error, handler.own_errors)))
+            answer.unwrap_or_else(|error| Err(Refusal::new(error, handler.app_errors)))
         })?)
     })
 }

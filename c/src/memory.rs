@@ -141,7 +141,7 @@ pub unsafe extern "C" fn petasos_memory_new(
 }
 
 /// Describes a column, a block or any regular view of an array of yours, whose first element is at
-/// `first`. Each of the `rank` axes has a count, and a stride in bytes, which may be negative.
+/// `first`. Each of the `axes` has a count, and a stride in bytes, which may be negative.
 ///
 /// The elements travel end to end, the last axis varying fastest, and offsets count those bytes. The
 /// bytes between them stay yours. A view that may overlap itself can only be read.
@@ -149,7 +149,7 @@ pub unsafe extern "C" fn petasos_memory_new(
 pub unsafe extern "C" fn petasos_memory_new_strided(
     first: *mut c_void,
     element_size: usize,
-    rank: usize,
+    axes: usize,
     counts: *const usize,
     strides: *const isize,
     memory: Option<&mut MaybeUninit<*mut Memory>>,
@@ -157,7 +157,7 @@ pub unsafe extern "C" fn petasos_memory_new_strided(
     make(memory, || {
         // SAFETY: the program says how many there are.
         let (counts, strides) =
-            unsafe { (array(counts, rank, "counts")?, array(strides, rank, "strides")?) };
+            unsafe { (array(counts, axes, "counts")?, array(strides, axes, "strides")?) };
         let axes = counts.iter().copied().zip(strides.iter().copied());
         let shape = Shape::strided(0, axes.chain([(element_size, 1)]));
         let first = array_start(first.cast::<u8>(), shape.len(), "first")?.cast_mut();

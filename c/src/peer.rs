@@ -173,7 +173,7 @@ pub extern "C" fn petasos_peer_call(
     enter(|| {
         reply.iter_mut().for_each(|reply| reply.unload());
         let (peer, rpc) = (need(peer, "peer")?, need(rpc, "rpc")?);
-        deliver(peer.call(rpc, sendable(args)?, timeout_ms, Operation::wait), rpc.own_errors, reply)
+        deliver(peer.call(rpc, sendable(args)?, timeout_ms, Operation::wait), rpc.app_errors, reply)
     })
 }
 
@@ -189,7 +189,7 @@ pub extern "C" fn petasos_peer_call_start(
     yield_to(pending, null_mut(), || {
         let (peer, rpc) = (need(peer, "peer")?, need(rpc, "rpc")?);
         let started = peer.call(rpc, sendable(args)?, timeout_ms, Operation::start);
-        Ok(Box::into_raw(Pending::call(started, rpc.own_errors)))
+        Ok(Box::into_raw(Pending::call(started, rpc.app_errors)))
     })
 }
 

@@ -23,7 +23,7 @@ type Ending = Result<Undecoded, CallError<Undecoded>>;
 /// either of which frees it.
 pub struct Pending {
     stage: Stage,
-    own_errors: bool,
+    app_errors: bool,
 }
 
 enum Stage {
@@ -38,10 +38,10 @@ impl Pending {
     #[inline]
     pub(crate) fn call(
         pending: petasos::Pending<Undecoded, CallError<Undecoded>>,
-        own_errors: bool,
+        app_errors: bool,
     ) -> Box<Self> {
         let room = Spare::take(&SPARE).unwrap_or_else(Box::new_uninit);
-        Box::write(room, Self { stage: Stage::Call(pending), own_errors })
+        Box::write(room, Self { stage: Stage::Call(pending), app_errors })
     }
 
     /// Takes it out of its box, which this thread's next call gets.
@@ -57,11 +57,11 @@ impl Pending {
     }
 
     pub(crate) fn one_way(pending: petasos::Pending<()>) -> Self {
-        Self { stage: Stage::OneWay(pending), own_errors: false }
+        Self { stage: Stage::OneWay(pending), app_errors: false }
     }
 
     pub(crate) fn transfer(pending: petasos::Pending<Foreign>, _claim: Claim) -> Self {
-        Self { stage: Stage::Transfer { pending, _claim }, own_errors: false }
+        Self { stage: Stage::Transfer { pending, _claim }, app_errors: false }
     }
 
     /// Takes in the result, if it is there. Waiting for it is then allowed where blocking is not.
@@ -92,25 +92,25 @@ impl Pending {
 #[inline(always)]
 pub(crate) fn deliver(
     reply: Ending,
-    own_errors: bool,
+    app_errors: bool,
     reader: Option<&mut Reader>,
 ) -> Result<(), Failed> {
     match (reply, reader) {
         (Ok(message), Some(reader)) => Ok(reader.load(message)),
         (Ok(_), None) => Ok(()),
-        (Err(error), reader) => Err(deliver_error(error, own_errors, reader)),
+        (Err(error), reader) => Err(deliver_error(error, app_errors, reader)),
     }
 }
 
 #[cold]
 fn deliver_error(
     error: CallError<Undecoded>,
-    own_errors: bool,
+    app_errors: bool,
     reader: Option<&mut Reader>,
 ) -> Failed {
     match error {
         CallError::Failed(error) => error.into(),
-        CallError::App(message) if own_errors => {
+        CallError::App(message) if app_errors => {
             if let Some(reader) = reader {
                 reader.load(message);
             }
@@ -119,7 +119,7 @@ fn deliver_error(
         CallError::App(mut message) => {
             let error = message.read().and_then(|error| message.finish().map(|()| error));
             Failed::from_handler(error.unwrap_or_else(|cause: Error| {
-                cause.context("cannot decode the handler's error; see petasos_rpc_set_own_errors")
+                cause.context("cannot decode the handler's error; see petasos_rpc_set_app_errors")
             }))
         }
     }
@@ -145,7 +145,7 @@ pub(crate) fn block_until<T>(
 /// Says whether it has ended, so that waiting would not block. This makes no progress: without a
 /// background thread, call petasos_engine_progress between tests.
 #[unsafe(no_mangle)]
-pub extern "C" fn petasos_pending_test(
+pub extern "C" fn petasos_pending_is_finished(
     pending: Option<&mut Pending>,
     is_finished: Option<&mut MaybeUninit<bool>>,
 ) -> Status {
@@ -155,7 +155,7 @@ pub extern "C" fn petasos_pending_test(
 /// Blocks until it has ended, frees it whatever came of it, and returns its status. The reply of a
 /// call goes to `reply`, which may be NULL.
 ///
-/// A handler that must not block may call this once petasos_pending_test has said that it has ended.
+/// A handler that must not block may call this once petasos_pending_is_finished has said that it has ended.
 #[unsafe(no_mangle)]
 pub extern "C" fn petasos_pending_wait(
     pending: Option<Box<Pending>>,
@@ -171,7 +171,7 @@ pub extern "C" fn petasos_pending_wait(
             Stage::Transfer { pending, _claim } => return Ok(drop(pending.wait()?)),
             Stage::Ended(result) => return Ok(result?),
         };
-        deliver(result, pending.own_errors, reply)
+        deliver(result, pending.app_errors, reply)
     })
 }
 

@@ -69,8 +69,8 @@ pub(crate) enum Refusal {
 
 impl Refusal {
     #[cold]
-    pub fn new(error: Error, own_errors: bool) -> Self {
-        if own_errors { Self::Unfit(error) } else { Self::Error(error) }
+    pub fn new(error: Error, app_errors: bool) -> Self {
+        if app_errors { Self::Unfit(error) } else { Self::Error(error) }
     }
 }
 

@@ -15,7 +15,7 @@ use crate::writer::Writer;
 pub struct Rpc {
     pub(crate) called: petasos::Rpc<Writer, Undecoded, Undecoded>,
     pub(crate) served: petasos::Rpc<Undecoded, Reply, Refusal>,
-    pub(crate) own_errors: bool,
+    pub(crate) app_errors: bool,
 }
 
 fn change(rpc: Option<&mut Rpc>, change: impl FnOnce(Rpc) -> Rpc) -> Status {
@@ -32,7 +32,7 @@ pub unsafe extern "C" fn petasos_rpc_new(
     make(rpc, || {
         // SAFETY: the header's rule for text.
         let called = petasos::Rpc::with_name(unsafe { text(name, "name") }?);
-        Ok(Rpc { called, served: petasos::Rpc::new(called.name()), own_errors: false })
+        Ok(Rpc { called, served: petasos::Rpc::new(called.name()), app_errors: false })
     })
 }
 
@@ -67,12 +67,12 @@ pub extern "C" fn petasos_rpc_set_idempotent(rpc: Option<&mut Rpc>) -> Status {
 
 /// Declares that its errors have a type of their own, as with the third parameter of Rust's `Rpc`.
 ///
-/// A handler then fails by writing such a value as its reply, and returning PETASOS_OWN_ERROR. The
+/// A handler then fails by writing such a value as its reply, and returning PETASOS_APP_ERROR. The
 /// caller gets that status, and reads the value from the reply. Any other failure of the handler
 /// reaches it as PETASOS_ENCODING, with the text.
 #[unsafe(no_mangle)]
-pub extern "C" fn petasos_rpc_set_own_errors(rpc: Option<&mut Rpc>) -> Status {
-    change(rpc, |it| Rpc { own_errors: true, ..it })
+pub extern "C" fn petasos_rpc_set_app_errors(rpc: Option<&mut Rpc>) -> Status {
+    change(rpc, |it| Rpc { app_errors: true, ..it })
 }
 
 /// Frees it. Its handlers stay registered.

@@ -40,8 +40,9 @@ pub unsafe extern "C" fn petasos_engine_stats(
     needed: Option<&mut MaybeUninit<usize>>,
 ) -> Status {
     enter(|| {
-        let stats = serde_json::to_string(&need(engine, "engine")?.handle.stats());
+        let status = need(engine, "engine")?.handle.status();
+        let stats = serde_json::json!({ "counters": status.counters, "rpcs": status.rpcs });
         // SAFETY: the program says how large its buffer is.
-        Ok(copy_text(&stats.map_err(Error::other)?, unsafe { room(buffer.cast(), size) }?, needed)?)
+        Ok(copy_text(&stats.to_string(), unsafe { room(buffer.cast(), size) }?, needed)?)
     })
 }

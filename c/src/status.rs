@@ -14,8 +14,8 @@ pub type Status = i32;
 
 /// Success.
 pub const PETASOS_OK: Status = 0;
-/// The handler failed with an error of the RPC's own type; see petasos_rpc_set_own_errors.
-pub const PETASOS_OWN_ERROR: Status = -1;
+/// The handler failed with an error of the RPC's own type; see petasos_rpc_set_app_errors.
+pub const PETASOS_APP_ERROR: Status = -1;
 /// Anything else.
 pub const PETASOS_OTHER: Status = 1;
 /// An address, setting or argument is not valid.
@@ -153,7 +153,7 @@ impl Failed {
     #[cold]
     pub fn own_error() -> Self {
         let error = Error::other("the handler failed with an error of its RPC's own type");
-        Self::new(PETASOS_OWN_ERROR, CallError::App(error).into(), true)
+        Self::new(PETASOS_APP_ERROR, CallError::App(error).into(), true)
     }
 
     #[cold]

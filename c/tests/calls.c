@@ -58,7 +58,7 @@ static void failed_read_or_write_fails_the_call_although_the_handler_ignores_it(
 }
 
 static void library_error_is_not_taken_for_an_own_one(void) {
-    OK(petasos_rpc_set_own_errors(rpc));
+    OK(petasos_rpc_set_app_errors(rpc));
     OK(petasos_engine_register(server, rpc, fail_as_told, NULL));
     number(in, PETASOS_IO);
     FAILS(petasos_peer_call(peer, rpc, in, DEFAULT, out), PETASOS_ENCODING, "as told");
@@ -72,7 +72,7 @@ static void deferred_reply_comes_from_another_thread(void) {
     OK(petasos_engine_register_deferred(server, rpc, hold, NULL));
     OK(petasos_peer_call_start(peer, rpc, number(in, 5), 600000, &pending));
     await(&begun);
-    OK(petasos_pending_test(pending, &finished));
+    OK(petasos_pending_is_finished(pending, &finished));
     CHECK(!finished);
     petasos_pending *both[] = {NULL, pending};
     FAILS(petasos_pending_wait_any(client, both, 2, 0, &index), PETASOS_TIMED_OUT, "0 ms");
@@ -84,7 +84,7 @@ static void deferred_reply_comes_from_another_thread(void) {
     CHECK(remaining > 300000 && remaining < 601000);
     OK(petasos_responder_send(held.responder, PETASOS_OK, number(in, 2 * number_in(held.args))));
     OK(petasos_pending_wait_any(client, both, 2, DEFAULT, &index));
-    OK(petasos_pending_test(pending, &finished));
+    OK(petasos_pending_is_finished(pending, &finished));
     CHECK(index == 1 && finished);
     OK(petasos_pending_wait(pending, out));
     CHECK(number_in(out) == 10);

@@ -149,7 +149,7 @@ static void event_loop_drives_engines_that_have_no_thread(void) {
         CHECK(poll(watched, 2, -1) > 0);
         for (int i = 0; i < 2; i++)
             for (moved = watched[i].revents; moved;) OK(petasos_engine_progress(engines[i], 0, &moved));
-        OK(petasos_pending_test(pending, &finished));
+        OK(petasos_pending_is_finished(pending, &finished));
     }
     OK(petasos_pending_wait(pending, out));
     CHECK(number_in(out) == 42);

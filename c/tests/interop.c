@@ -13,7 +13,7 @@ static petasos_rpc *define(const char *name) {
     OK(petasos_rpc_new(name, &rpc));
     if (!strcmp(name, "interop.sample")) OK(petasos_rpc_set_version(rpc, 2));
     if (!strcmp(name, "interop.sample")) OK(petasos_rpc_set_service(rpc, 3));
-    if (!strcmp(name, "interop.refuse")) OK(petasos_rpc_set_own_errors(rpc));
+    if (!strcmp(name, "interop.refuse")) OK(petasos_rpc_set_app_errors(rpc));
     return rpc;
 }
 
@@ -174,7 +174,7 @@ HANDLER(refuse) {
     uint32_t variant;
     petasos_read_u32(args, &variant);
     write_refusal(reply, variant);
-    return PETASOS_OWN_ERROR;
+    return PETASOS_APP_ERROR;
 }
 
 static void serve(const char *path) {
@@ -253,14 +253,14 @@ static void check_types(void) {
     CHECK(is_sample(out));
     for (uint32_t variant = 0; variant < 2; variant++) {
         OK(petasos_write_u32(in, variant));
-        CHECK(call("interop.refuse") == PETASOS_OWN_ERROR && petasos_error_may_have_run());
+        CHECK(call("interop.refuse") == PETASOS_APP_ERROR && petasos_error_may_have_run());
         CHECK(is_refusal(out, variant));
         OK(petasos_reader_finish(out));
     }
     petasos_rpc *plain;
     OK(petasos_rpc_new("interop.refuse", &plain));
     OK(petasos_write_u32(in, 0));
-    FAILS(petasos_peer_call(peer, plain, in, DEFAULT, out), PETASOS_ENCODING, "set_own_errors");
+    FAILS(petasos_peer_call(peer, plain, in, DEFAULT, out), PETASOS_ENCODING, "set_app_errors");
     OK(petasos_rpc_free(plain));
 }
 

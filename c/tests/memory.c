@@ -170,7 +170,7 @@ HANDLER(pull_what_came_along) {
     OK(petasos_call_peer(call, &caller));
     OK(petasos_pool_try_get(data, &buffer));
     OK(petasos_peer_pull_start(caller, from, 0, buffer, 0, 6, DEFAULT, &pending));
-    OK(petasos_pending_test(pending, &finished));
+    OK(petasos_pending_is_finished(pending, &finished));
     CHECK(finished);
     OK(petasos_pending_wait(pending, NULL));
     OK(petasos_memory_data(buffer, &bytes, NULL));

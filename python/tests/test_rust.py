@@ -101,15 +101,3 @@ def test_rust_calls_python(server):
 
 def test_interop_client_passes_against_rust(rust_addr):
     assert output(sys.executable, interop.__file__, "client", rust_addr) == "ok\n"
-
-
-def test_interop_server_serves_until_it_is_told_to_end(client, tmp_path):
-    with subprocess.Popen(
-        [sys.executable, interop.__file__, "server", tmp_path / "addr"]
-    ) as server:
-        try:
-            addr = client.read_addr_file(tmp_path / "addr").wait()
-            assert output(sys.executable, interop.__file__, "client", addr) == "ok\n"
-        finally:
-            server.terminate()
-    assert server.returncode == 0

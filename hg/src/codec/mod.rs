@@ -34,6 +34,9 @@ pub(crate) enum Encoding {
 }
 
 impl Encoding {
+    /// Each at the index that is its code.
+    pub const ALL: [Self; 4] = [Self::Positional, Self::Named, Self::HgProc, Self::Cereal];
+
     /// Appends `value` to `payload`.
     #[inline]
     pub fn encode<T: Serialize>(self, value: &T, payload: &mut Payload) -> Result<()> {
@@ -50,10 +53,15 @@ impl Encoding {
         if typeid::of::<T>() == TypeId::of::<Undecoded>() {
             return Undecoded::disguised(self, bytes);
         }
-        match self.decode_first(PhantomData, bytes)? {
-            (value, used) if used == bytes.len() => Ok(value),
-            (_, used) => Err(left_over(bytes.len() - used)),
+        match self {
+            Self::Positional => whole(positional::decode(PhantomData, bytes)?, bytes),
+            _ => self.decode_otherwise(bytes),
         }
+    }
+
+    #[inline(never)]
+    fn decode_otherwise<T: DeserializeOwned>(self, bytes: &[u8]) -> Result<T> {
+        whole(self.decode_first(PhantomData, bytes)?, bytes)
     }
 
     /// Decodes the value that `bytes` begin with, and says how many it took.
@@ -80,15 +88,18 @@ impl Encoding {
     }
 
     fn from_code(code: u8) -> Option<Self> {
-        [Self::Positional, Self::Named, Self::HgProc, Self::Cereal]
-            .into_iter()
-            .find(|it| *it as u8 == code)
+        Self::ALL.get(usize::from(code)).copied()
     }
 }
 
 #[cold]
 fn no_memory() -> Error {
     Error::new(ErrorKind::Exhausted, NO_MEMORY)
+}
+
+#[inline]
+fn whole<T>((value, used): (T, usize), bytes: &[u8]) -> Result<T> {
+    if used == bytes.len() { Ok(value) } else { Err(left_over(bytes.len() - used)) }
 }
 
 #[cold]

@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::locator::{Locator, Source};
-use super::reply::{decode_positional, decode_reply};
+use super::reply::decoder;
 use super::{EngineHandle, retry};
 use crate::bytes::Bytes;
 use crate::codec::Encoding;
@@ -191,7 +191,7 @@ impl Peer {
         let (anchor, target) = self.way();
         let add_arguments = |payload: &mut _| Encoding::Positional.encode(args, payload);
         let work = Self::request_with(target, rpc, Envelope::NONE, false, add_arguments);
-        Operation::new(anchor, work, decode_positional)
+        Operation::new(anchor, work, decoder(Encoding::Positional))
     }
 
     /// The same with more steps, for a call that may have an envelope, or have to find its server.
@@ -202,13 +202,7 @@ impl Peer {
         R: DeserializeOwned,
         E: DeserializeOwned,
     {
-        let finish: Finish<R, CallError<E>> =
-            match if self.is_mercury { rpc.alias().encoding } else { rpc.encoding() } {
-                Encoding::Positional => decode_positional,
-                Encoding::Named => |it, on| decode_reply(Encoding::Named, it, on),
-                Encoding::HgProc => |it, on| decode_reply(Encoding::HgProc, it, on),
-                Encoding::Cereal => |it, on| decode_reply(Encoding::Cereal, it, on),
-            };
+        let finish = decoder(if self.is_mercury { rpc.alias().encoding } else { rpc.encoding() });
         self.indirectly(self.request(self.target, rpc, args, false), rpc.is_idempotent(), finish)
     }
 

@@ -6,24 +6,29 @@ use serde::de::DeserializeOwned;
 
 use crate::codec::Encoding;
 use crate::error::CallError;
-use crate::operation::failure;
+use crate::operation::{Finish, failure};
 use crate::reactor::Reactor;
 use crate::reactor::state::{Outcome, Reply};
 use crate::rpc::{APPLICATION_ERROR, OK};
 
-pub(super) fn decode_positional<R: DeserializeOwned, E: DeserializeOwned>(
-    outcome: Outcome,
-    reactor: &Reactor,
-) -> Result<R, CallError<E>> {
-    decode_reply(Encoding::Positional, outcome, reactor)
+/// Each encoding has a function of its own, so that a small call does not choose among them.
+#[inline]
+pub(super) fn decoder<R: DeserializeOwned, E: DeserializeOwned>(
+    encoding: Encoding,
+) -> Finish<R, CallError<E>> {
+    match encoding {
+        Encoding::Positional => decode_reply::<{ Encoding::Positional as usize }, R, E>,
+        Encoding::Named => decode_reply::<{ Encoding::Named as usize }, R, E>,
+        Encoding::HgProc => decode_reply::<{ Encoding::HgProc as usize }, R, E>,
+        Encoding::Cereal => decode_reply::<{ Encoding::Cereal as usize }, R, E>,
+    }
 }
 
-#[inline]
-pub(super) fn decode_reply<R: DeserializeOwned, E: DeserializeOwned>(
-    encoding: Encoding,
+fn decode_reply<const CODE: usize, R: DeserializeOwned, E: DeserializeOwned>(
     mut outcome: Outcome,
     reactor: &Reactor,
 ) -> Result<R, CallError<E>> {
+    let encoding = Encoding::ALL[CODE];
     let Outcome::Reply(reply) = &mut outcome else { return Err(failure(outcome).into()) };
     let decoded = match reply.bytes.split_first() {
         Some((&OK, bytes)) => {

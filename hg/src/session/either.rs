@@ -11,6 +11,8 @@ use super::{Arrival, Context, Inbound, Outbound, Session, Turn, Wire, mercury};
     clippy::large_enum_variant,
     reason = "a small call must not follow a pointer to its session"
 )]
+// A tag of its own is quicker to test than a niche.
+#[repr(u8)]
 pub(crate) enum AnySession {
     Petasos(Session),
     Mercury(Box<mercury::Session>),
