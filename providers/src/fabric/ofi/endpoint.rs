@@ -113,7 +113,8 @@ impl Endpoint {
         let open = || keeping_signals(|| Self::open(domain, info, completions, bound));
         // Only rxm reads one of our settings as late as this. It ignores a peer whose eager limit
         // differs from its own, so Mercury's must be left as it is.
-        match info.provider_name().contains("ofi_rxm") && !info.for_mercury {
+        match info.provider_name().contains("ofi_rxm") {
+            true if info.for_mercury => info.library.settings.without(open),
             true => info.library.settings.during(open),
             false => open(),
         }

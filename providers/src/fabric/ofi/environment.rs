@@ -50,6 +50,12 @@ impl Settings {
         }
     }
 
+    /// Runs `work` while no other thread has the settings in the environment.
+    pub fn without<T>(&self, work: impl FnOnce() -> T) -> T {
+        let _copy = self.copy.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        work()
+    }
+
     /// Runs `work` with the settings in the environment.
     pub fn during<T>(&self, work: impl FnOnce() -> T) -> T {
         let mut copy = self.copy.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
@@ -114,6 +120,20 @@ mod tests {
         let read = || ["OVERRULED", "TAKEN", "FREE"].map(|name| var(name).unwrap_or_default());
         assert_eq!(settings.during(read), ["us", "user", "us"]);
         assert_eq!(read(), ["user", "user", ""]);
+    }
+
+    #[test]
+    fn work_that_must_not_see_the_settings_waits_for_another_threads() {
+        if !alone(&[]) {
+            return;
+        }
+        let settings = Settings::new([], ["DEFAULT=us".to_owned()]);
+        let (begun, pause) = (std::sync::Barrier::new(2), std::time::Duration::from_millis(50));
+        std::thread::scope(|scope| {
+            scope.spawn(|| settings.during(|| (begun.wait(), std::thread::sleep(pause))));
+            begun.wait();
+            assert!(settings.without(|| var("DEFAULT")).is_err());
+        });
     }
 
     #[test]
