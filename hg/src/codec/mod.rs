@@ -42,8 +42,15 @@ impl Encoding {
     pub fn encode<T: Serialize>(self, value: &T, payload: &mut Payload) -> Result<()> {
         match self {
             Self::Positional => positional::encode(value, payload),
+            _ => self.encode_otherwise(value, payload),
+        }
+    }
+
+    #[inline(never)]
+    fn encode_otherwise<T: Serialize>(self, value: &T, payload: &mut Payload) -> Result<()> {
+        match self {
             Self::Named => named::encode(value, payload),
-            Self::HgProc | Self::Cereal => hg_proc::encode(value, self.strings(), payload),
+            _ => hg_proc::encode(value, self.strings(), payload),
         }
     }
 

@@ -244,6 +244,8 @@ unsafe impl Provider for Carrier {
 
     fn poll(&mut self, now: Time, sink: &mut dyn Sink) -> bool {
         self.office.now = now;
+        // Not at the end of the last poll, where it would have delayed the answers.
+        self.office.post_receives();
         let mut moved = self.office.device.completions.read();
         while let Some((context, outcome)) = self.office.device.completions.pop() {
             match (self.office.operations.take(context), outcome) {
@@ -270,7 +272,6 @@ unsafe impl Provider for Carrier {
                 (None, outcome) => log!(debug, ?context, ?outcome, "dropped an unknown completion"),
             }
         }
-        self.office.post_receives();
         if self.office.peers.next_due() <= now {
             self.office.peers.take_due(now).into_iter().for_each(|conn| self.attend(conn, sink));
         }
@@ -283,6 +284,7 @@ unsafe impl Provider for Carrier {
     }
 
     fn arm(&mut self, now: Time) -> Time {
+        self.office.post_receives();
         let Office { device, peers, finished, unposted, .. } = &self.office;
         if peers.next_due() <= now || !finished.is_empty() {
             return Time::ZERO;
