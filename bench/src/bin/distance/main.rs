@@ -1,7 +1,7 @@
 //! Has a server pull 256 MiB over `tcp://` across a link with a delay, beside a bare TCP stream on the
 //! same link, and prints Markdown. It exits with status 1 if a target is missed. It needs root.
 //!
-//! The delay is added each way by [`line`], between two network namespaces. Each side of both contenders
+//! The delay is added each way by [`mod@line`], between two network namespaces. Each side of both contenders
 //! has a buffer of the whole size. The time is from a request until the last byte is acknowledged, on a
 //! connection that has done the same once before.
 
