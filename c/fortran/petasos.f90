@@ -658,11 +658,11 @@ module petasos
       type(c_ptr), intent(out) :: memory
       integer(petasos_status) :: petasos_memory_new
     end function
-    function petasos_memory_new_strided(first, element_size, rank, counts, strides, memory) bind(c)
+    function petasos_memory_new_strided(first, element_size, axes, counts, strides, memory) bind(c)
       import
       type(c_ptr), value :: first
       integer(c_size_t), value :: element_size
-      integer(c_size_t), value :: rank
+      integer(c_size_t), value :: axes
       integer(c_size_t), intent(in) :: counts(*)
       integer(c_ptrdiff_t), intent(in) :: strides(*)
       type(c_ptr), intent(out) :: memory

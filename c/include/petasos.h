@@ -859,7 +859,8 @@ petasos_status petasos_pending_is_finished(petasos_pending *pending, bool *is_fi
  *
  * A handler that must not block may call this once petasos_pending_is_finished has said that it has ended.
  */
-petasos_status petasos_pending_wait(petasos_pending *pending, petasos_reader *reply);
+petasos_status petasos_pending_wait(petasos_pending *pending,
+                                    petasos_reader *reply);
 
 /**
  * Blocks until one of `count` operations has ended, and gives the index of the first that has. Take
@@ -948,14 +949,14 @@ petasos_status petasos_memory_new(void *bytes, size_t len, petasos_memory **memo
 
 /**
  * Describes a column, a block or any regular view of an array of yours, whose first element is at
- * `first`. Each of the `rank` axes has a count, and a stride in bytes, which may be negative.
+ * `first`. Each of the `axes` has a count, and a stride in bytes, which may be negative.
  *
  * The elements travel end to end, the last axis varying fastest, and offsets count those bytes. The
  * bytes between them stay yours. A view that may overlap itself can only be read.
  */
 petasos_status petasos_memory_new_strided(void *first,
                                           size_t element_size,
-                                          size_t rank,
+                                          size_t axes,
                                           const size_t *counts,
                                           const ptrdiff_t *strides,
                                           petasos_memory **memory);
