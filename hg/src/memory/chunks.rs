@@ -17,7 +17,7 @@ use crate::reactor::{Anchor, wait};
 
 const DEFAULT_WINDOW: usize = 4;
 
-/// One buffer's worth of a stream. Dropping it returns the buffer to its pool.
+/// One buffer's worth of a transfer in chunks. Dropping it returns the buffer to its pool.
 #[derive(Debug)]
 pub struct Chunk {
     offset: u64,
@@ -59,7 +59,7 @@ impl AsMut<[u8]> for Chunk {
     }
 }
 
-/// The next step of a stream, to `.await` or to [`wait`](Self::wait) for. Dropping it loses nothing.
+/// The next step of a transfer in chunks, to `.await` or to [`wait`](Self::wait) for. Dropping it loses nothing.
 #[must_use = "a stream does nothing until .await or .wait()"]
 pub struct NextChunk<'a, T> {
     anchor: Arc<Anchor>,

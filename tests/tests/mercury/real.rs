@@ -152,8 +152,8 @@ fn clients_killed_in_mid_transfer_cost_the_server_nothing() {
     await_that("all was let go", || {
         let Counters { serving, pieces, buffered_bytes, .. } = counters();
         (serving, pieces, buffered_bytes) == (0, 0, 0)
+            && server.status().pools.iter().all(|pool| pool.available == pool.count)
     });
-    assert!(server.status().pools.iter().all(|pool| pool.available == pool.count));
     if protocol().contains("tcp") {
         assert_eq!(counters().quarantined_bytes, 0);
     }
