@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 import textwrap
@@ -39,7 +40,9 @@ def run_python(tmp_path):
         program.write_text(textwrap.dedent(source))
         command = [sys.executable, "-X", "dev", program]
         ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=40)
-        assert (ended.returncode, ended.stderr) == (0, "")
+        # In that mode asyncio also times each step, which says only how busy the machine is.
+        errors = re.sub(r"(?m)^Executing <.*> took [\d.]+ seconds\n", "", ended.stderr)
+        assert (ended.returncode, errors) == (0, "")
         return ended.stdout
 
     return run
